@@ -1,0 +1,81 @@
+//! Generates code from `proto/`, without protoc.
+//!
+//! `OUT_DIR/wire.rs` is the server's own form of the messages. `OUT_DIR/stock/wire.rs` is what tonic
+//! generates by default, for the tests' clients and the benchmark's baseline.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use prost::Message;
+use prost_types::field_descriptor_proto::Type;
+use prost_types::{DescriptorProto, FileDescriptorSet};
+
+const SERVED: [&str; 2] = ["envoy/service/ratelimit/v3/rls.proto", "headgate/v1/limiter.proto"];
+const XDS: [&str; 2] = ["envoy/service/discovery/v3/ads.proto", "ratelimit/config/ratelimit/v3/rls_conf.proto"];
+
+/// The JSON form of `headgate.v1`, and the bounds that its OpenAPI document states.
+const JSON_FIELDS: [(&str, &str); 7] = [
+    ("Entry.value", "#[serde(default)]"),
+    ("Descriptor.entries", "#[serde(deserialize_with = \"json::entries\")] #[schema(max_items = 64)]"),
+    ("Descriptor.cost", COST),
+    ("CheckRequest.cost", COST),
+    (
+        "CheckRequest.max_wait",
+        r#"#[serde(default, with = "json::duration")]
+        #[schema(value_type = Option<String>, pattern = "^[0-9]{1,9}(\\.[0-9]{1,9})?s$")]"#,
+    ),
+    ("Limit.descriptor", "#[schema(maximum = 1023)]"),
+    ("Limit.remaining", "#[schema(format = Int64)]"),
+];
+const COST: &str = "#[schema(format = Int64, maximum = 4294967295_u64)]";
+const DESCRIPTORS: &str = "#[serde(deserialize_with = \"json::descriptors\")] #[schema(min_items = 1, max_items = 1024)]";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("reflection.bin"), protox::compile(SERVED, ["proto"])?.encode_to_vec())?;
+
+    let mut files = protox::compile(SERVED.iter().chain(&XDS), ["proto"])?;
+    fs::create_dir_all(out.join("stock"))?;
+    tonic_prost_build::configure().out_dir(out.join("stock")).include_file("wire.rs").compile_fds(files.clone())?;
+
+    retype_as_bytes(&mut files);
+    let mut builder = tonic_prost_build::configure()
+        .include_file("wire.rs")
+        .build_transport(false)
+        .bytes(".envoy.service.ratelimit")
+        .bytes(".envoy.extensions")
+        .message_attribute(".headgate.v1", "#[derive(serde::Serialize, serde::Deserialize, utoipa::ToSchema)]");
+    let mut fields: Vec<_> = JSON_FIELDS.map(|(field, attribute)| (field.to_owned(), attribute)).into();
+    for field in ["Limit.size", "Limit.requests_per_window"] {
+        fields.push((field.to_owned(), "#[schema(format = Int64)]"));
+    }
+    for request in ["CheckRequest", "UsageRequest", "ResetRequest"] {
+        fields.push((format!("{request}.domain"), "#[schema(min_length = 1)]"));
+        fields.push((format!("{request}.descriptors"), DESCRIPTORS));
+    }
+    for (field, attribute) in fields {
+        let attribute = attribute.replace("json::", "crate::wire::json::");
+        builder = builder.field_attribute(format!(".headgate.v1.{field}"), attribute);
+    }
+    for input in ["CheckRequest", "UsageRequest", "ResetRequest", "Descriptor", "Entry"] {
+        builder = builder.message_attribute(format!(".headgate.v1.{input}"), "#[serde(deny_unknown_fields)]");
+    }
+    builder.compile_fds(files)?;
+    Ok(())
+}
+
+/// Envoy forwards whatever bytes a client sent, and prost refuses a `string` that is not UTF-8.
+/// Both types are the same on the wire.
+fn retype_as_bytes(files: &mut FileDescriptorSet) {
+    fn retype(message: &mut DescriptorProto) {
+        if matches!(message.name(), "RateLimitRequest" | "Entry") {
+            let strings = message.field.iter_mut().filter(|field| field.r#type() == Type::String);
+            strings.for_each(|field| field.set_type(Type::Bytes));
+        }
+        message.nested_type.iter_mut().for_each(retype);
+    }
+    let envoy = files.file.iter_mut().filter(|file| file.package().starts_with("envoy."));
+    envoy.flat_map(|file| &mut file.message_type).for_each(retype);
+}
