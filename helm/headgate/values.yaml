@@ -1,0 +1,117 @@
+# Secrets are given by name only: the chart creates none.
+
+image:
+  # Where you pushed the image built from the Dockerfile.
+  repository: headgate
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# More than one needs a shared store: set store.url or valkey.enabled.
+replicas: 1
+
+# Rule files by name, each a mapping or its text. Changes apply without a restart.
+#   api.yaml:
+#     domain: api
+#     descriptors:
+#       - {key: user, rate_limit: {requests_per_unit: 100, unit: minute}}
+rules: {}
+# Or a ConfigMap of your own, with one rule file a key.
+existingRulesConfigMap: ""
+# Entries that set Headgate's own fields on rules that something else writes.
+overlay: []
+
+store:
+  # Such as valkey://host:6379 or valkey-cluster://a:6379,b:6379. Empty means the Valkey below, or else memory.
+  url: ""
+  passwordSecret: {name: "", key: password}
+  # The answer while the store gives none: error, allow, deny or local.
+  onFailure: error
+  tls:
+    # For a rediss:// URL: a Secret with ca.crt, if the system's roots will not do.
+    secret: ""
+    # Also present that Secret's tls.crt and tls.key.
+    clientCertificate: false
+
+# One Valkey, with no replica and no disk: a restart forgets every count. It demands store.passwordSecret, if set.
+valkey:
+  enabled: false
+  image: valkey/valkey:9
+  # When full, it drops the counters nearest to expiry. Keep this well under the memory limit.
+  maxMemory: 256mb
+  resources:
+    requests: {cpu: 100m, memory: 384Mi}
+    limits: {memory: 384Mi}
+
+grpcTls:
+  # A Secret with tls.crt and tls.key. A renewed certificate applies without a restart.
+  secret: ""
+  # Admit only clients with a certificate from that Secret's ca.crt.
+  requireClientCertificate: false
+
+# The token that may reset a counter. Without one, nobody can.
+adminTokenSecret: {name: "", key: token}
+
+# Networks whose forwarding headers the gate believes, such as your ingress controller's.
+trustedProxies: []
+
+# On SIGTERM a pod keeps serving for the delay, then has the timeout to finish its calls.
+# terminationGracePeriodSeconds follows from the two.
+drain:
+  delaySeconds: 5
+  timeoutSeconds: 10
+
+# Any other setting, by the name of its variable.
+env:
+  LOG_LEVEL: info
+  # Without a CPU limit, Headgate would start a thread for every core of the node.
+  HEADGATE_THREADS: 2
+envFrom: []
+
+resources:
+  requests: {cpu: 250m, memory: 128Mi}
+  # No CPU limit: a throttled pod misses Envoy's 20 ms deadline.
+  limits: {memory: 1Gi}
+
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  targetCPUUtilizationPercentage: 70
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers that may call Headgate or scrape it. The default is the release's namespace.
+  from:
+    - podSelector: {}
+
+# For the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# A ConfigMap with the Grafana dashboard, labelled for Grafana's sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+
+fullnameOverride: ""
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+# Empty means that replicas prefer different nodes.
+affinity: {}

@@ -1,0 +1,43 @@
+//! A count that starts again at each window's end.
+
+use super::{Limit, MAX_COUNT, Meter, Micros};
+
+#[derive(Debug, Default)]
+pub struct FixedWindow {
+    pub end: Micros,
+    pub count: u64,
+}
+
+impl Meter for FixedWindow {
+    fn advance(&mut self, limit: &Limit, now: Micros) {
+        if now >= self.end {
+            *self = Self { end: limit.window_end(now), count: 0 };
+        }
+    }
+
+    fn used(&self, _: &Limit, _: Micros) -> u64 {
+        self.count
+    }
+
+    fn take(&mut self, _: &Limit, _: Micros, hits: u64) {
+        self.count = (self.count + hits).min(MAX_COUNT);
+    }
+
+    fn refund(&mut self, _: &Limit, _: Micros, hits: u64) {
+        self.count = self.count.saturating_sub(hits);
+    }
+
+    fn undo(&mut self, limit: &Limit, now: Micros, hits: u64, taken_at: Micros) {
+        if limit.window_end(taken_at) == self.end {
+            self.refund(limit, now, hits);
+        }
+    }
+
+    fn until_used(&self, _: &Limit, now: Micros, room: u64) -> Micros {
+        if self.count > room { self.end - now } else { 0 }
+    }
+
+    fn reset(&self, _: &Limit, now: Micros, _: Option<u64>) -> Micros {
+        self.end - now
+    }
+}

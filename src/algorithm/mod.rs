@@ -1,0 +1,154 @@
+//! The four ways to count, as pure functions of state, time and hits.
+//!
+//! Each has a twin in `store/valkey/lua/`, which property tests hold equal to it. Lua has only
+//! doubles, so the bounds here keep every stored number below 2^53.
+
+mod calendar;
+mod fixed_window;
+mod sliding_log;
+mod sliding_window;
+mod token_bucket;
+
+use std::sync::Arc;
+
+pub use calendar::{Calendar, Period};
+pub use fixed_window::FixedWindow;
+pub use sliding_log::SlidingLog;
+pub use sliding_window::SlidingWindow;
+pub use token_bucket::TokenBucket;
+
+/// Microseconds: since the Unix epoch, or between two times.
+pub type Micros = u64;
+
+pub const SECOND: Micros = 1_000_000;
+/// Fifty years, which is under 2^51.
+pub const MAX_WINDOW: Micros = 50 * 365 * 86_400 * SECOND;
+/// Counts and costs saturate here, far above the largest limit.
+pub const MAX_COUNT: u64 = (1 << 40) - 1;
+/// A log keeps an entry for each call that it admits.
+pub const MAX_LOG_LIMIT: u32 = 100_000;
+
+/// The numbers are part of counters' names, and of the script's input.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    #[default]
+    FixedWindow = 1,
+    SlidingWindow = 2,
+    SlidingLog = 3,
+    TokenBucket = 4,
+}
+
+impl Algorithm {
+    pub const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingWindow, Self::SlidingLog, Self::TokenBucket];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::FixedWindow => "fixed_window",
+            Self::SlidingWindow => "sliding_window",
+            Self::SlidingLog => "sliding_log",
+            Self::TokenBucket => "token_bucket",
+        }
+    }
+}
+
+/// What a counter is measured against. A call of H hits fits if used + H ≤ capacity.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Limit {
+    pub algorithm: Algorithm,
+    /// Hits a window.
+    pub rate: u32,
+    /// A bucket's burst; for the others, the rate.
+    pub capacity: u32,
+    /// From one second to [`MAX_WINDOW`].
+    pub window: Micros,
+    /// Replaces the epoch-aligned windows of a fixed window.
+    pub calendar: Option<Arc<Calendar>>,
+}
+
+impl Limit {
+    /// The end of the fixed window that holds `time`.
+    pub fn window_end(&self, time: Micros) -> Micros {
+        match &self.calendar {
+            Some(calendar) => calendar.period_end(time),
+            None => time - time % self.window + self.window,
+        }
+    }
+}
+
+/// A counter's state. The default is an unspent counter.
+///
+/// Call [`Meter::advance`] first, then anything else with the same `now`. A clock that steps back
+/// may delay an allowance, and never grants one twice.
+pub trait Meter {
+    /// Lets the time up to `now` pass.
+    fn advance(&mut self, limit: &Limit, now: Micros);
+
+    fn used(&self, limit: &Limit, now: Micros) -> u64;
+
+    /// The part of [`Meter::used`] that a refund can lower.
+    fn refundable(&self, limit: &Limit, now: Micros) -> u64 {
+        self.used(limit, now)
+    }
+
+    /// Spends `hits`, whether or not they fit.
+    fn take(&mut self, limit: &Limit, now: Micros, hits: u64);
+
+    fn refund(&mut self, limit: &Limit, now: Micros, hits: u64);
+
+    /// Reverses a take made at `taken_at`, never leaving more room than if it had not been made.
+    fn undo(&mut self, limit: &Limit, now: Micros, hits: u64, taken_at: Micros);
+
+    /// How long until at most `room` is used.
+    fn until_used(&self, limit: &Limit, now: Micros, room: u64) -> Micros;
+
+    /// The reset to report for a call that was `short` of that many hits, or that fitted.
+    fn reset(&self, limit: &Limit, now: Micros, short: Option<u64>) -> Micros {
+        match u64::from(limit.capacity).checked_sub(short.unwrap_or(limit.capacity.into())) {
+            Some(room) => self.until_used(limit, now, room),
+            None => limit.window,
+        }
+    }
+}
+
+/// The state of a counter of any algorithm.
+#[derive(Debug)]
+pub enum Counter {
+    FixedWindow(FixedWindow),
+    SlidingWindow(SlidingWindow),
+    SlidingLog(Box<SlidingLog>),
+    TokenBucket(TokenBucket),
+}
+
+impl Counter {
+    pub fn unspent(algorithm: Algorithm) -> Self {
+        match algorithm {
+            Algorithm::FixedWindow => Self::FixedWindow(FixedWindow::default()),
+            Algorithm::SlidingWindow => Self::SlidingWindow(SlidingWindow::default()),
+            Algorithm::SlidingLog => Self::SlidingLog(Box::default()),
+            Algorithm::TokenBucket => Self::TokenBucket(TokenBucket::default()),
+        }
+    }
+
+    pub fn meter(&mut self) -> &mut dyn Meter {
+        match self {
+            Self::FixedWindow(meter) => meter,
+            Self::SlidingWindow(meter) => meter,
+            Self::SlidingLog(meter) => &mut **meter,
+            Self::TokenBucket(meter) => meter,
+        }
+    }
+}
+
+/// `a × b ÷ divisor`, as quotient and remainder. The quotient saturates.
+fn mul_div(a: u64, b: u64, divisor: u64) -> (u64, u64) {
+    match a.checked_mul(b) {
+        Some(product) => (product / divisor, product % divisor),
+        None => {
+            let (product, divisor) = (u128::from(a) * u128::from(b), u128::from(divisor));
+            (u64::try_from(product / divisor).unwrap_or(u64::MAX), (product % divisor) as u64)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

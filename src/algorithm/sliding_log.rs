@@ -1,0 +1,110 @@
+//! The time of every hit in the last window.
+//!
+//! Entries carry a running total, so what is used is one subtraction however long the log is.
+
+use std::collections::VecDeque;
+
+use super::{Limit, Meter, Micros};
+
+/// More hits than this in one entry change no verdict.
+const MAX_ENTRY_HITS: u64 = 1 << 32;
+/// A log that charges refused calls keeps this many entries beyond its limit, which is more than
+/// any verdict needs. An undo looks no further back than this.
+const SLACK: usize = 128;
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    at: Micros,
+    /// The hits of all earlier entries. It wraps.
+    before: u64,
+    hits: u64,
+}
+
+impl Entry {
+    fn after(&self) -> u64 {
+        self.before.wrapping_add(self.hits)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct SlidingLog {
+    entries: VecDeque<Entry>,
+    /// Leading entries that are out of the window. Only a change drops them, as in Valkey.
+    expired: usize,
+}
+
+impl SlidingLog {
+    fn drop_expired(&mut self) {
+        self.entries.drain(..std::mem::take(&mut self.expired));
+        if self.entries.capacity() > 4 * self.entries.len().max(SLACK) {
+            self.entries.shrink_to_fit();
+        }
+    }
+
+    fn hits_since(&self, total: u64) -> u64 {
+        self.entries.back().map_or(0, |last| last.after().wrapping_sub(total))
+    }
+}
+
+impl Meter for SlidingLog {
+    fn advance(&mut self, limit: &Limit, now: Micros) {
+        let is_expired = |entry: &Entry| entry.at + limit.window <= now;
+        let any = self.entries.front().is_some_and(is_expired);
+        self.expired = if any { self.entries.partition_point(is_expired) } else { 0 };
+    }
+
+    fn used(&self, _: &Limit, _: Micros) -> u64 {
+        self.entries.get(self.expired).map_or(0, |oldest| self.hits_since(oldest.before))
+    }
+
+    fn take(&mut self, limit: &Limit, now: Micros, hits: u64) {
+        self.drop_expired();
+        match self.entries.back_mut() {
+            Some(last) if last.at >= now => last.hits = (last.hits + hits).min(MAX_ENTRY_HITS),
+            last => {
+                let before = last.map_or(0, |last| last.after());
+                if self.entries.len() >= limit.capacity as usize + SLACK {
+                    self.entries.pop_front();
+                }
+                if self.entries.capacity() == 0 {
+                    // Most clients call once.
+                    self.entries.reserve_exact(1);
+                }
+                self.entries.push_back(Entry { at: now, before, hits: hits.min(MAX_ENTRY_HITS) });
+            }
+        }
+    }
+
+    fn refund(&mut self, limit: &Limit, now: Micros, hits: u64) {
+        self.drop_expired();
+        let keep = self.used(limit, now).saturating_sub(hits);
+        let base = self.entries.front().map_or(0, |oldest| oldest.before);
+        self.entries.truncate(self.entries.partition_point(|entry| entry.before.wrapping_sub(base) < keep));
+        if let Some(last) = self.entries.back_mut() {
+            last.hits = keep - last.before.wrapping_sub(base);
+        }
+    }
+
+    fn undo(&mut self, _: &Limit, _: Micros, hits: u64, taken_at: Micros) {
+        self.drop_expired();
+        let Some(newer) = self.entries.iter().rev().take(SLACK).position(|entry| entry.at == taken_at) else { return };
+        let index = self.entries.len() - 1 - newer;
+        let hits = hits.min(self.entries[index].hits);
+        self.entries[index].hits -= hits;
+        self.entries.range_mut(index + 1..).for_each(|entry| entry.before = entry.before.wrapping_sub(hits));
+        if self.entries[index].hits == 0 {
+            self.entries.remove(index);
+        }
+    }
+
+    fn until_used(&self, limit: &Limit, now: Micros, room: u64) -> Micros {
+        if self.used(limit, now) <= room {
+            return 0;
+        }
+        let last_to_expire = match room {
+            0 => self.entries.len() - 1,
+            _ => self.entries.partition_point(|entry| self.hits_since(entry.after()) > room),
+        };
+        self.entries[last_to_expire].at + limit.window - now
+    }
+}

@@ -1,0 +1,79 @@
+//! Counters' names. Users have counters stored under them, so they must not change.
+//!
+//! A name is 120 bits of BLAKE3 over length-prefixed parts: whatever bytes a client sends, it
+//! cannot spell another client's counter, a long value costs nothing, and no value is stored.
+
+use smallvec::SmallVec;
+
+use crate::algorithm::Limit;
+
+const BYTES: usize = 15;
+/// The leading bits, which depend on the descriptor alone. They are the Cluster hash tag, so one
+/// script can reach all the limits of a descriptor.
+const TAG_BITS: u32 = 18;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CounterKey([u8; BYTES]);
+
+impl CounterKey {
+    pub fn new(subject: Subject, meter: MeterId) -> Self {
+        let mut key = [0; BYTES];
+        key.copy_from_slice(&(subject.0 ^ (meter.0 >> TAG_BITS)).to_be_bytes()[..BYTES]);
+        Self(key)
+    }
+
+    pub fn bytes(&self) -> &[u8; BYTES] {
+        &self.0
+    }
+}
+
+/// Who is counted: a domain and a descriptor's entries.
+#[derive(Clone, Copy, Debug)]
+pub struct Subject(u128);
+
+/// What stands for an entry's value in a [`Subject`].
+#[derive(Clone, Copy)]
+pub enum Value<'a> {
+    Own(&'a [u8]),
+    /// The pattern of a rule whose values share a counter.
+    Shared(&'a [u8]),
+}
+
+impl Subject {
+    pub fn new<'a>(domain: &[u8], entries: impl Iterator<Item = (&'a [u8], Value<'a>)>) -> Self {
+        let mut text = SmallVec::<[u8; 256]>::new();
+        let mut push = |kind: u8, part: &[u8]| {
+            text.push(kind);
+            text.extend_from_slice(&(part.len() as u32).to_be_bytes());
+            text.extend_from_slice(part);
+        };
+        push(b'd', domain);
+        for (key, value) in entries {
+            push(b'k', key);
+            match value {
+                Value::Own(value) => push(b'v', value),
+                Value::Shared(pattern) => push(b's', pattern),
+            }
+        }
+        Self(digest(&text))
+    }
+}
+
+/// How they are counted: algorithm, window and zone, but not the limit's size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MeterId(u128);
+
+impl MeterId {
+    pub fn of(limit: &Limit) -> Self {
+        let mut text = SmallVec::<[u8; 64]>::from_slice(&[b'm', limit.algorithm as u8]);
+        text.extend_from_slice(&limit.window.to_be_bytes());
+        text.extend(limit.calendar.iter().flat_map(|calendar| calendar.zone_name().bytes()));
+        Self(digest(&text))
+    }
+}
+
+fn digest(text: &[u8]) -> u128 {
+    let mut first = [0; 16];
+    first.copy_from_slice(&blake3::hash(text).as_bytes()[..16]);
+    u128::from_be_bytes(first)
+}

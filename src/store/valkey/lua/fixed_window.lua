@@ -1,0 +1,69 @@
+
+-- Stored: the window's end (7 bytes) and the count (5), little-endian.
+meters[1] = function()
+  local meter = {}
+
+  local function window_end(l, time)
+    if l.third == 0 then return time - time % l.window + l.window end
+    -- A calendar: three period boundaries around the replica's time.
+    if time < l.first then return l.first end
+    if time < l.second then return l.second end
+    return time < l.third and l.third or time + l.window
+  end
+
+  function meter.open(key, stored, l)
+    if stored then
+      local ends, count = unpack_bytes('<I7I5', stored)
+      if now < ends then return { key = key, used = count, ends = ends, has_expiry = true, limit = false } end
+    end
+    return { key = key, used = 0, ends = window_end(l, now), has_expiry = false, limit = false }
+  end
+
+  function meter.take(c, _, hits)
+    local used = c.used + hits
+    c.used = used < MAX_COUNT and used or MAX_COUNT
+  end
+
+  function meter.refund(c, _, hits)
+    c.used = less(c.used, hits)
+  end
+
+  function meter.undo(c, l, hits, taken_at)
+    if window_end(l, taken_at) == c.ends then c.used = less(c.used, hits) end
+  end
+
+  function meter.reset(c)
+    return c.ends - now
+  end
+
+  local last_end, last_expiry
+  function meter.save(c)
+    local value = pack('<I7I5', c.ends, c.used)
+    if c.has_expiry then return call('SET', c.key, value, 'KEEPTTL') end
+    if c.ends ~= last_end then last_end, last_expiry = c.ends, expiry(c.ends) end
+    call('SET', c.key, value, 'PXAT', last_expiry)
+  end
+
+  return meter
+end
+
+-- The reference's fixed window: a decimal count under a key that names the window.
+-- l.first is the time left in that window, by the replica's clock.
+meters[5] = function()
+  local meter = meters[1]()
+  meter.undo = meter.refund
+
+  function meter.open(key, stored)
+    return { key = key, used = math.min(math.max(tonumber(stored) or 0, 0), MAX_COUNT), limit = false }
+  end
+
+  function meter.reset(_, l)
+    return l.first
+  end
+
+  function meter.save(c, l)
+    call('SET', c.key, string.format('%d', c.used), 'EX', l.window / 1e6)
+  end
+
+  return meter
+end

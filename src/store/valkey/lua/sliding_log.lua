@@ -1,0 +1,122 @@
+
+-- Stored: a list, oldest first. An entry is its time (7 bytes), the hits of all earlier entries
+-- modulo 2^50 (7) and its own hits (5), little-endian.
+--
+-- Entries are read only when needed, into c[index], from 0. Those from c.first up to c.length are
+-- live; the list holds c.stored of them, and those from c.unchanged on are to be written.
+meters[3] = function()
+  local WRAP, MAX_ENTRY_HITS, SLACK = 2 ^ 50, 2 ^ 32, 128
+  local meter = {}
+
+  local function entry(c, index)
+    local found = c[index]
+    if not found then
+      local position = index == 0 and '0' or index == c.stored - 1 and '-1' or index
+      local at, before, hits = unpack_bytes('<I7I7I5', call('LINDEX', c.key, position))
+      found = { at = at, before = before, hits = hits }
+      c[index] = found
+    end
+    return found
+  end
+
+  -- The first live entry that is `beyond`, or c.length. It gallops, since that is usually near the front.
+  local function search(c, beyond)
+    local low, high, step = c.first, c.first, 1
+    while high < c.length and not beyond(entry(c, high)) do
+      low, high, step = high + 1, high + step, step * 2
+    end
+    if high > c.length then high = c.length end
+    while low < high do
+      local middle = (low + high - (low + high) % 2) / 2
+      if beyond(entry(c, middle)) then high = middle else low = middle + 1 end
+    end
+    return low
+  end
+
+  local function hits_since(c, total)
+    local last = entry(c, c.length - 1)
+    return (last.before + last.hits - total) % WRAP
+  end
+
+  local function changed_from(c, index)
+    if index < c.unchanged then c.unchanged = index end
+    c.used = c.first < c.length and hits_since(c, entry(c, c.first).before) or 0
+  end
+
+  function meter.open(key, _, l)
+    local length, oldest = call('LLEN', key), now - l.window
+    local c = { key = key, used = 0, first = 0, length = length, stored = length, unchanged = length, limit = false }
+    if length > 0 then
+      c.first = search(c, function(e) return e.at > oldest end)
+      changed_from(c, length)
+    end
+    return c
+  end
+
+  function meter.take(c, l, hits)
+    local last = c.first < c.length and entry(c, c.length - 1)
+    if last and last.at >= now then
+      last.hits = math.min(last.hits + hits, MAX_ENTRY_HITS)
+    else
+      if c.length - c.first >= l.capacity + SLACK then c.first = c.first + 1 end
+      local before = last and (last.before + last.hits) % WRAP or 0
+      c[c.length] = { at = now, before = before, hits = math.min(hits, MAX_ENTRY_HITS) }
+      c.length = c.length + 1
+    end
+    changed_from(c, c.length - 1)
+  end
+
+  function meter.refund(c, _, hits)
+    local keep = less(c.used, hits)
+    if keep == 0 then
+      c.length = c.first
+      return changed_from(c, c.length)
+    end
+    local base = entry(c, c.first).before
+    if entry(c, c.length - 1).hits <= hits then
+      c.length = search(c, function(e) return (e.before - base) % WRAP >= keep end)
+    end
+    local last = entry(c, c.length - 1)
+    last.hits = keep - (last.before - base) % WRAP
+    changed_from(c, c.length - 1)
+  end
+
+  function meter.undo(c, _, hits, taken_at)
+    for index = c.length - 1, math.max(c.first, c.length - SLACK), -1 do
+      local taken = entry(c, index)
+      if taken.at < taken_at then return end
+      if taken.at == taken_at then
+        hits = math.min(hits, taken.hits)
+        taken.hits = taken.hits - hits
+        for later = index + 1, c.length - 1 do
+          c[later].before = (c[later].before - hits) % WRAP
+          if taken.hits == 0 then c[later - 1] = c[later] end
+        end
+        if taken.hits == 0 then c.length = c.length - 1 end
+        return changed_from(c, index)
+      end
+    end
+  end
+
+  function meter.reset(c, l, room)
+    if room < 0 then return l.window end
+    if c.used <= room then return 0 end
+    local last_to_expire = c.length - 1
+    if room > 0 then
+      last_to_expire = search(c, function(e) return hits_since(c, e.before + e.hits) <= room end)
+    end
+    return entry(c, last_to_expire).at + l.window - now
+  end
+
+  function meter.save(c, l)
+    local newest = entry(c, c.length - 1).at
+    for index = c.unchanged, c.length - 1 do
+      local value = pack('<I7I7I5', c[index].at, c[index].before, c[index].hits)
+      if index < c.stored then call('LSET', c.key, index, value) else call('RPUSH', c.key, value) end
+    end
+    if c.first > 0 or c.length < c.stored then call('LTRIM', c.key, c.first, c.length - 1) end
+    call('PEXPIREAT', c.key, expiry(newest + l.window))
+  end
+
+  return meter
+end

@@ -1,0 +1,69 @@
+
+-- Stored: the window's start (7 bytes), its count (5) and the previous window's (5), little-endian.
+meters[2] = function()
+  local meter = {}
+
+  local function weigh(previous, start, window)
+    if previous == 0 then return 0 end
+    local whole, fraction = mul_div(now > start and window - (now - start) or window, previous, window)
+    return fraction > 0 and whole + 1 or whole
+  end
+
+  function meter.open(key, stored, l)
+    local window = l.window
+    local start, current, previous, has_expiry = now - now % window, 0, 0, false
+    if stored then
+      local was, count, before = unpack_bytes('<I7I5I5', stored)
+      if was >= start then
+        start, current, previous, has_expiry = was, count, before, true
+      elseif was + window == start then
+        previous = count
+      end
+    end
+    local floor = weigh(previous, start, window)
+    return {
+      key = key, used = current + floor, floor = floor, start = start, previous = previous,
+      has_expiry = has_expiry, limit = false,
+    }
+  end
+
+  function meter.take(c, _, hits)
+    local used, most = c.used + hits, c.floor + MAX_COUNT
+    c.used = used < most and used or most
+  end
+
+  function meter.refund(c, _, hits)
+    c.used = c.floor + less(c.used - c.floor, hits)
+  end
+
+  function meter.undo(c, l, hits, taken_at)
+    local start = taken_at - taken_at % l.window
+    if start == c.start then
+      meter.refund(c, l, hits)
+    elseif start + l.window == c.start then
+      c.previous = less(c.previous, hits)
+      local floor = weigh(c.previous, c.start, l.window)
+      c.used, c.floor = c.used - c.floor + floor, floor
+    end
+  end
+
+  function meter.reset(c, l, room)
+    local window = l.window
+    if room < 0 then return window end
+    local fading, gone = c.used - c.floor, c.start + 2 * window
+    if fading <= room then fading, room, gone = c.previous, room - fading, gone - window end
+    if fading <= room then return 0 end
+    return room == 0 and gone - now or less(gone - mul_div(window, room, fading), now)
+  end
+
+  local last_end, last_expiry
+  function meter.save(c, l)
+    local value = pack('<I7I5I5', c.start, c.used - c.floor, c.previous)
+    if c.has_expiry then return call('SET', c.key, value, 'KEEPTTL') end
+    local gone = c.start + 2 * l.window
+    if gone ~= last_end then last_end, last_expiry = gone, expiry(gone) end
+    call('SET', c.key, value, 'PXAT', last_expiry)
+  end
+
+  return meter
+end

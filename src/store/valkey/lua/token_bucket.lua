@@ -1,0 +1,66 @@
+
+-- Stored: the time of the last refill (7 bytes), tokens spent (5) and the next token's progress (7),
+-- little-endian.
+meters[4] = function()
+  local meter = {}
+
+  local function fill(c, tokens, progress)
+    if tokens >= c.used then c.used, c.progress = 0, 0 else c.used, c.progress = c.used - tokens, progress end
+  end
+
+  function meter.open(key, stored, l)
+    local at, spent, progress = now, 0, 0
+    if stored then
+      at, spent, progress = unpack_bytes('<I7I5I7', stored)
+      if now > at then
+        local window = l.window
+        local tokens, fraction = mul_div(now - at, l.rate, window)
+        at, progress = now, progress + fraction
+        if progress >= window then tokens, progress = tokens + 1, progress - window end
+        if tokens >= spent then spent, progress = 0, 0 else spent = spent - tokens end
+      end
+    end
+    return { key = key, used = spent, at = at, progress = progress, limit = false }
+  end
+
+  function meter.take(c, l, hits)
+    local spent, deepest_debt = c.used + hits, 2 * l.capacity
+    if spent > deepest_debt then spent = deepest_debt end
+    if spent > c.used then c.used = spent end
+  end
+
+  function meter.refund(c, _, hits)
+    fill(c, hits, c.progress)
+  end
+
+  function meter.undo(c, l, hits, taken_at)
+    local spilled, fraction = mul_div(less(c.at, taken_at), l.rate, l.window)
+    if spilled < hits then
+      local borrowed = c.progress < fraction and 1 or 0
+      fill(c, hits - spilled - borrowed, c.progress + borrowed * l.window - fraction)
+    end
+  end
+
+  local function reset(c, l, room)
+    local rate, window = l.rate, l.window
+    if room < 0 then return window end
+    if c.used <= room then return 0 end
+    if rate == 0 then return window end
+    local wait, fraction = mul_div(window, c.used - room - 1, rate)
+    local rest = fraction + window - c.progress + rate - 1
+    wait = wait + (rest - rest % rate) / rate + (c.at - now)
+    return wait < EXACT and wait or EXACT
+  end
+  meter.reset = reset
+
+  local last_second, last_expiry
+  function meter.save(c, l)
+    -- Rounded up to a second, so that the keys of a batch mostly share the text.
+    local full = now + reset(c, l, 0)
+    full = full - full % 1e6 + 1e6
+    if full ~= last_second then last_second, last_expiry = full, expiry(full) end
+    call('SET', c.key, pack('<I7I5I7', c.at, c.used, c.progress), 'PXAT', last_expiry)
+  end
+
+  return meter
+end
