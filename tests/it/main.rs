@@ -1,0 +1,5 @@
+//! Black-box tests: the real binary, driven through its ports, beside real stores and proxies.
+//!
+//! They share one test binary so that it links once. `scripts/test` installs the programs they run.
+
+mod support;

@@ -1,0 +1,197 @@
+//! The server under test.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::calls::{self, Grpc, Reply};
+use super::process::Process;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_headgate");
+
+const RULES: &str = "rules.yaml";
+
+/// Set as variables, so that a test's own variables and flags both replace them.
+const DEFAULTS: [(&str, &str); 8] = [
+    ("GRPC_HOST", "127.0.0.1"),
+    ("GRPC_PORT", "0"),
+    ("HOST", "127.0.0.1"),
+    ("PORT", "0"),
+    ("DEBUG_HOST", "127.0.0.1"),
+    ("DEBUG_PORT", "0"),
+    // A loaded machine must not look like a failed store.
+    ("HEADGATE_STORE_TIMEOUT", "30s"),
+    // More than one, as in production, without a thread a core for each of many parallel tests.
+    ("HEADGATE_THREADS", "2"),
+];
+
+/// How to start a server. It runs in a folder of its own, with none of the tests' environment.
+pub struct Builder {
+    folder: TempDir,
+    env: BTreeMap<OsString, OsString>,
+    args: Vec<OsString>,
+}
+
+impl Builder {
+    /// Serves this text as the only rule file.
+    pub fn rules(self, text: &str) -> Self {
+        self.file(RULES, text).env("HEADGATE_RULES", RULES)
+    }
+
+    /// Writes a file that settings can name by this relative path.
+    pub fn file(self, path: &str, contents: impl AsRef<[u8]>) -> Self {
+        write(&self.folder.path().join(path), contents.as_ref());
+        self
+    }
+
+    pub fn store(self, url: &str) -> Self {
+        self.env("HEADGATE_STORE", url)
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.env.insert(name.into(), value.as_ref().into());
+        self
+    }
+
+    pub fn envs(self, pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<OsStr>)>) -> Self {
+        pairs.into_iter().fold(self, |builder, (name, value)| builder.env(name.as_ref(), value))
+    }
+
+    /// Drops a variable, such as one of the tests' defaults.
+    pub fn without_env(mut self, name: &str) -> Self {
+        self.env.remove(OsStr::new(name));
+        self
+    }
+
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.args.extend(args.into_iter().map(|arg| arg.as_ref().into()));
+        self
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Starts the process without waiting, for a server that should not come up, or not yet.
+    pub fn spawn(&self) -> Process {
+        Process::spawn(Command::new(BINARY).current_dir(&self.folder).env_clear().envs(&self.env).args(&self.args))
+    }
+
+    pub async fn start(self) -> Headgate {
+        let process = self.spawn();
+        self.attach(process).await
+    }
+
+    /// Waits for the listeners of a process that `spawn` started.
+    pub async fn attach(self, process: Process) -> Headgate {
+        Headgate {
+            grpc: listener(&process, "grpc").await,
+            http: listener(&process, "http").await,
+            debug: listener(&process, "debug").await,
+            process,
+            builder: self,
+        }
+    }
+}
+
+/// A server with its listeners open.
+pub struct Headgate {
+    pub process: Process,
+    pub grpc: SocketAddr,
+    pub http: SocketAddr,
+    pub debug: SocketAddr,
+    builder: Builder,
+}
+
+impl Headgate {
+    pub fn builder() -> Builder {
+        let builder = Builder { folder: TempDir::new().unwrap(), env: BTreeMap::new(), args: Vec::new() };
+        builder.envs(DEFAULTS)
+    }
+
+    pub fn with_rules(text: &str) -> Builder {
+        Self::builder().rules(text)
+    }
+
+    /// Kills the server and starts it again. Only ports that the test chose stay the same.
+    pub async fn restart(self) -> Self {
+        drop(self.process);
+        self.builder.start().await
+    }
+
+    /// A path in the server's working folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.builder.folder().join(name)
+    }
+
+    /// Replaces the file that `Builder::rules` wrote. The server notices in its own time.
+    pub fn write_rules(&self, text: &str) {
+        write(&self.path(RULES), text.as_bytes());
+    }
+
+    /// A new plain-text gRPC connection.
+    pub async fn client(&self) -> Grpc {
+        Grpc::connect(self.grpc).await
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.http)
+    }
+
+    pub fn debug_url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.debug)
+    }
+
+    pub async fn get(&self, path: &str) -> Reply {
+        calls::get(&self.url(path)).await
+    }
+
+    pub async fn post(&self, path: &str, body: &serde_json::Value) -> Reply {
+        calls::send(calls::http().post(self.url(path)).json(body)).await
+    }
+
+    /// The text of `/metrics`.
+    pub async fn metrics(&self) -> String {
+        let reply = self.get("/metrics").await;
+        assert_eq!(reply.status, 200, "{reply:?}");
+        reply.body
+    }
+
+    /// The sum of a metric's series that have all of these labels; zero if there are none.
+    pub async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        let text = self.metrics().await;
+        let samples = text.lines().filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '));
+        samples
+            .filter(|(series, _)| series.is_empty() || series.starts_with('{'))
+            .filter(|(series, _)| {
+                let series = series.replacen('{', ",", 1);
+                labels.iter().all(|(label, value)| series.contains(&format!(",{label}=\"{value}\"")))
+            })
+            .map(|(_, value)| value.parse::<f64>().unwrap())
+            .sum()
+    }
+}
+
+/// The address that the server logs for `grpc`, `http`, `debug` or `metrics`, in text or in JSON.
+pub async fn listener(process: &Process, name: &str) -> SocketAddr {
+    let pattern = regex::Regex::new(&format!(r#"\b{name}(?:=|":)"?([0-9a-f.:\[\]]+:\d+)\D"#)).unwrap();
+    let find = async || {
+        let log = process.log();
+        let mut lines = log.split_inclusive('\n').filter(|line| line.contains("listening"));
+        lines.find_map(|line| pattern.captures(line)?[1].parse().ok())
+    };
+    process.wait_for(&format!("the {name} listener"), find).await
+}
+
+/// By renaming, so that a server never reads half a file.
+fn write(path: &Path, contents: &[u8]) {
+    let folder = path.parent().unwrap();
+    fs::create_dir_all(folder).unwrap();
+    let draft = folder.join(".draft");
+    fs::write(&draft, contents).and_then(|()| fs::rename(&draft, path)).unwrap();
+}
