@@ -5,6 +5,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use super::eventually;
 use super::process::{Process, free_port, output};
 
 pub const VALKEY: &str = "valkey-server";
@@ -29,10 +30,14 @@ impl Valkey {
 
     /// `args` come last, so they replace the defaults. Something must end up listening on `port`.
     pub async fn start_on(port: u16, program: &str, args: &[&str]) -> Self {
-        let folder = TempDir::new().unwrap();
         let mut command = Command::new(program);
-        command.current_dir(&folder).args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]);
-        let process = Process::spawn(command.args(args));
+        command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]).args(args);
+        Self::launch(command, TempDir::new().unwrap(), port).await
+    }
+
+    /// Runs a whole command line in `folder`.
+    pub async fn launch(mut command: Command, folder: TempDir, port: u16) -> Self {
+        let process = Process::spawn(command.current_dir(&folder));
         process.listening(port).await;
         Self { process, port, command, folder }
     }
@@ -59,6 +64,34 @@ impl Valkey {
     /// Runs valkey-cli against this server. `args` may start with its options.
     pub fn cli(&self, args: &[&str]) -> String {
         cli(self.port, args)
+    }
+
+    /// Runs a command, written with spaces, that must answer OK.
+    #[track_caller]
+    pub fn run(&self, command: &str) {
+        assert_eq!(self.cli(&command.split_whitespace().collect::<Vec<_>>()), "OK", "{command}");
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        self.cli(&["KEYS", "*"]).lines().map(str::to_owned).collect()
+    }
+
+    /// The number after `label` in INFO; zero if there is none.
+    pub fn statistic(&self, label: &str) -> u64 {
+        let info = self.cli(&["INFO", "EVERYTHING"]);
+        let number = info.split_once(label).and_then(|(_, rest)| rest.split([',', '\r', '\n']).next());
+        number.map_or(0, |number| number.parse().unwrap())
+    }
+
+    /// Makes this server a replica. Its clients stay connected.
+    pub fn follow(&self, primary: &Self) {
+        self.run(&format!("REPLICAOF 127.0.0.1 {}", primary.port));
+    }
+
+    /// Waits until this replica has its primary's data.
+    pub async fn synchronised(&self) {
+        let linked = async || self.cli(&["INFO", "REPLICATION"]).contains("master_link_status:up");
+        eventually("the replica to synchronise", linked).await;
     }
 }
 
