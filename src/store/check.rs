@@ -68,6 +68,8 @@ pub struct Reading {
     pub reset: Micros,
     /// The store's time.
     pub at: Micros,
+    /// Nothing counted it: the failure policy made this up.
+    pub unanswered: bool,
 }
 
 /// What a call's checks say together.

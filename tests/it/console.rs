@@ -1,0 +1,87 @@
+//! The console on the debug port, in a real browser.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::support::browser::Browser;
+use crate::support::headgate::Headgate;
+use crate::support::{calls, eventually};
+
+const RULES: &str = "
+domain: shop
+descriptors:
+  - {key: user, rate_limit: {requests_per_unit: 2, unit: year}}
+  - {key: plan, value: free, rate_limit: {requests_per_unit: 1000000, unit: year}}
+";
+const MARKUP: &str = "<script>window.injected=1</script><img src=x onerror='window.injected=1'>";
+
+#[tokio::test]
+async fn the_console_shows_traffic_and_explains_descriptors() {
+    let server = Headgate::with_rules(RULES).start().await;
+    let client = server.client().await;
+    let traffic = tokio::spawn(async move {
+        loop {
+            for descriptor in [&format!("user={MARKUP}"), &format!("usr={MARKUP}"), "plan=free"] {
+                client.ask("shop", &[descriptor]).await;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    });
+
+    let browser = Browser::open(&server.debug_url("/")).await;
+    browser.sees("#connection", "Live").await;
+    browser.sees("header", "this replica").await;
+    browser.sees("#store", "Healthy").await;
+    browser.sees("#rules > tr", "rules.yaml:4").await;
+    assert_eq!(browser.texts("#rules > tr").await.len(), 2);
+    for series in ["allowed", "refused"] {
+        let line = format!("document.querySelector('#chart .{series}').getTotalLength() > 0");
+        eventually(&format!("the {series} line"), async || browser.evaluate(&line).await == true).await;
+    }
+    browser.sees("#refused > li", MARKUP).await;
+    browser.sees("#misses > li", MARKUP).await;
+    browser.sees("#misses > li .cause", "user").await;
+
+    browser.fill("#try-domain", "shop").await;
+    for (descriptor, verdict, detail) in
+        [("plan=free", "Matched", "rules.yaml:5"), ("plan=Free", "No match", "case"), (&format!("user={MARKUP}"), "Matched", MARKUP)]
+    {
+        browser.fill("#try-descriptor", descriptor).await;
+        browser.click("#try-submit").await;
+        browser.sees("#try-result", detail).await;
+        browser.sees("#try-result .status", verdict).await;
+    }
+    let injected = "'injected' in window || document.querySelector('body script, body img') !== null";
+    assert_eq!(browser.evaluate(injected).await, false);
+
+    assert!(browser.texts("#load-error").await.is_empty());
+    server.write_rules(&RULES.replace("year", "fortnight"));
+    browser.sees("#load-error", "fortnight").await;
+    assert_eq!(browser.texts("#rules > tr").await.len(), 2);
+
+    let foreign = "performance.getEntriesByType('resource').filter(r => !r.name.startsWith(location.origin))";
+    assert_eq!(browser.evaluate(foreign).await, json!([]));
+    assert_eq!(browser.errors().await, json!([]));
+    assert!(!traffic.is_finished());
+    traffic.abort();
+}
+
+#[tokio::test]
+async fn on_loopback_a_foreign_host_is_refused() {
+    let server = Headgate::with_rules(RULES).start().await;
+    let hosts = [
+        ("localhost:6070", 200),
+        ("127.0.0.1:9999", 200),
+        ("[::1]:6070", 200),
+        ("rebound.example.test:6070", 403),
+        ("localhost.example.test", 403),
+        ("127.0.0.1.example.test", 403),
+    ];
+    for path in ["/", "/api/state", "/rlconfig"] {
+        for (host, status) in hosts {
+            let reply = calls::send(calls::http().get(server.debug_url(path)).header("host", host)).await;
+            assert_eq!(reply.status, status, "{path} as {host}");
+        }
+    }
+}

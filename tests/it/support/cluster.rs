@@ -1,0 +1,113 @@
+//! A real Valkey Cluster of three primaries.
+
+use futures_util::future::join_all;
+
+use super::eventually;
+use super::process::free_port;
+use super::valkey::{VALKEY, Valkey};
+
+/// The slots of each primary at the start.
+pub const SLOTS: [[&str; 2]; 3] = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
+
+/// No node is taken for dead on a loaded machine, so a failover happens only when a test asks for it.
+const SETTINGS: &str = "--cluster-enabled yes --cluster-node-timeout 120000 --cluster-ping-interval 100 \
+                        --cluster-allow-replica-migration no --repl-diskless-sync-delay 0";
+
+pub struct Cluster {
+    /// The three primaries, then any replicas.
+    pub nodes: Vec<Valkey>,
+    bus_port: u16,
+}
+
+impl Cluster {
+    pub async fn start() -> Self {
+        let (nodes, bus_ports): (_, Vec<_>) = join_all(SLOTS.map(|_| node())).await.into_iter().unzip();
+        let cluster = Self { nodes, bus_port: bus_ports[0] };
+        for (epoch, (node, [first, last])) in (1..).zip(cluster.nodes.iter().zip(SLOTS)) {
+            node.run(&format!("CLUSTER SET-CONFIG-EPOCH {epoch}"));
+            node.run(&format!("CLUSTER ADDSLOTSRANGE {first} {last}"));
+        }
+        cluster.nodes[1..].iter().for_each(|node| cluster.introduce(node));
+        for node in &cluster.nodes {
+            eventually("the cluster to form", async || node.cli(&["CLUSTER", "INFO"]).contains("state:ok")).await;
+        }
+        cluster
+    }
+
+    fn introduce(&self, node: &Valkey) {
+        node.run(&format!("CLUSTER MEET 127.0.0.1 {} {}", self.nodes[0].port, self.bus_port));
+    }
+
+    /// Adds a replica of a primary, and waits until it has synchronised and every node knows it.
+    pub async fn add_replica(&mut self, primary: usize) {
+        let ((replica, _), primary) = (node().await, self.id(primary));
+        self.introduce(&replica);
+        eventually("the replica to join", async || replica.cli(&["CLUSTER", "REPLICATE", &primary]) == "OK").await;
+        replica.synchronised().await;
+        self.nodes.push(replica);
+        for node in &self.nodes {
+            eventually("news of the replica", async || node.cli(&["CLUSTER", "REPLICAS", &primary]).contains("slave"))
+                .await;
+        }
+    }
+
+    pub fn id(&self, node: usize) -> String {
+        self.nodes[node].cli(&["CLUSTER", "MYID"])
+    }
+
+    /// The first three nodes, with commas between.
+    pub fn addresses(&self) -> String {
+        self.nodes[..SLOTS.len()].iter().map(Valkey::address).collect::<Vec<_>>().join(",")
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis-cluster://{}", self.addresses())
+    }
+
+    /// How many times the nodes have answered with this error.
+    pub fn errors(&self, name: &str) -> u64 {
+        self.nodes.iter().map(|node| node.statistic(&format!("errorstat_{name}:count="))).sum()
+    }
+
+    /// Starts to move the slot of `key` from its node to the next, as `valkey-cli --cluster reshard` does.
+    pub fn start_moving(&self, key: &str, from: usize) -> Move<'_> {
+        let (slot, to) = (self.nodes[from].cli(&["CLUSTER", "KEYSLOT", key]), (from + 1) % SLOTS.len());
+        self.nodes[to].run(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", self.id(from)));
+        self.nodes[from].run(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", self.id(to)));
+        Move { cluster: self, slot, from, to }
+    }
+}
+
+/// A slot on its way from one primary to another.
+pub struct Move<'a> {
+    cluster: &'a Cluster,
+    slot: String,
+    from: usize,
+    pub to: usize,
+}
+
+impl Move<'_> {
+    /// Moves one key, if any is left.
+    pub fn step(&self) -> bool {
+        let (from, to) = (&self.cluster.nodes[self.from], &self.cluster.nodes[self.to]);
+        let key = from.cli(&["CLUSTER", "GETKEYSINSLOT", &self.slot, "1"]);
+        if !key.is_empty() {
+            let reply = from.cli(&["MIGRATE", "127.0.0.1", &to.port.to_string(), &key, "0", "60000"]);
+            assert!(reply == "OK" || reply == "NOKEY", "{reply}");
+        }
+        !key.is_empty()
+    }
+
+    pub fn finish(self) {
+        while self.step() {}
+        let command = format!("CLUSTER SETSLOT {} NODE {}", self.slot, self.cluster.id(self.to));
+        [self.to, self.from].into_iter().for_each(|node| self.cluster.nodes[node].run(&command));
+    }
+}
+
+/// A node that knows no other, and the port of its cluster bus.
+async fn node() -> (Valkey, u16) {
+    let bus_port = free_port();
+    let settings = format!("{SETTINGS} --cluster-port {bus_port}");
+    (Valkey::start_with(VALKEY, &settings.split(' ').collect::<Vec<_>>()).await, bus_port)
+}
