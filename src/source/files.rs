@@ -1,0 +1,214 @@
+//! Reads rule files and notices when they change.
+//!
+//! Polling sees what file notifications miss: a swapped link anywhere in the path, a folder that is
+//! replaced or appears late, a network mount.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use futures_util::{Stream, stream};
+use tokio::sync::Notify;
+use walkdir::WalkDir;
+
+use super::blocking;
+use crate::rules::{Document, MAX_BYTES};
+
+const POLL: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub struct Paths {
+    pub rules: Option<PathBuf>,
+    pub overlay: Option<PathBuf>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Snapshot {
+    pub rules: Arc<[Document]>,
+    pub overlay: Option<Document>,
+}
+
+/// A file, and what changes when it is written or replaced.
+#[derive(PartialEq)]
+struct Stamp {
+    path: PathBuf,
+    length: u64,
+    identity: (u64, u64),
+    times: [i64; 4],
+}
+
+/// The state of all the files, or why they cannot be listed.
+type Fingerprint = Result<Vec<Stamp>, String>;
+
+impl Paths {
+    pub fn read(&self) -> anyhow::Result<Snapshot> {
+        let rules = self.rules.as_deref().map(list).transpose()?.unwrap_or_default();
+        Ok(Snapshot {
+            rules: rules.iter().map(|file| read(&file.path)).collect::<Result<_, _>>()?,
+            overlay: self.overlay.as_deref().map(read).transpose()?,
+        })
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        let lists = self.rules.iter().chain(&self.overlay).map(|path| list(path).map_err(|error| format!("{error:#}")));
+        Ok(lists.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    }
+}
+
+/// The files as they are now, then after each change of content and each `reload`. It never ends.
+pub fn changes(paths: Paths, reload: Arc<Notify>) -> impl Stream<Item = anyhow::Result<Snapshot>> {
+    let watcher = Watcher { paths, polled: None, read_at: None, content: None };
+    stream::unfold((watcher, reload, true), |(mut watcher, reload, mut forced)| async move {
+        loop {
+            if !forced {
+                forced = tokio::time::timeout(POLL, reload.notified()).await.is_ok();
+            }
+            let change;
+            (change, watcher) = blocking(move || (watcher.poll(forced), watcher)).await;
+            match change {
+                Some(change) => return Some((change, (watcher, reload, false))),
+                None if forced => tokio::time::sleep(POLL).await,
+                None => {}
+            }
+        }
+    })
+}
+
+struct Watcher {
+    paths: Paths,
+    polled: Option<Arc<Fingerprint>>,
+    read_at: Option<Arc<Fingerprint>>,
+    content: Option<Snapshot>,
+}
+
+impl Watcher {
+    /// Reads the files once they have stood still for two polls, so that a half-written one is not loaded.
+    fn poll(&mut self, forced: bool) -> Option<anyhow::Result<Snapshot>> {
+        let now = Some(Arc::new(self.paths.fingerprint()));
+        let settled = std::mem::replace(&mut self.polled, now.clone()) == now;
+        if !forced && (!settled || self.read_at == now) {
+            return None;
+        }
+        let snapshot = self.paths.read();
+        // A swap in mid-read would mix two versions.
+        if now.as_deref() != Some(&self.paths.fingerprint()) {
+            return None;
+        }
+        self.read_at = now;
+        let before = std::mem::replace(&mut self.content, snapshot.as_ref().ok().cloned());
+        (forced || before.is_none() || before != self.content).then_some(snapshot)
+    }
+}
+
+/// Skipping dot entries leaves one path to each file of a mounted ConfigMap: the link through `..data`.
+fn list(root: &Path) -> anyhow::Result<Vec<Stamp>> {
+    let hidden = |depth: usize, path: &Path| {
+        depth > 0 && path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+    };
+    let walk = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
+    let (mut files, mut total) = (Vec::new(), 0_u64);
+    for entry in walk.filter_entry(|entry| !hidden(entry.depth(), entry.path())) {
+        let (depth, path) = match entry {
+            Ok(entry) => (entry.depth(), entry.into_path()),
+            Err(error) if error.path().is_some_and(|path| hidden(error.depth(), path)) => continue,
+            Err(error) => {
+                let cause = error.io_error().map_or("it links to a folder above it".into(), ToString::to_string);
+                return Err(anyhow!(cause).context(unreadable(error.path().unwrap_or(root))));
+            }
+        };
+        let file = fs::metadata(&path).with_context(|| unreadable(&path))?;
+        // A pipe may be named, but one found in a folder would block the reader for ever.
+        if file.is_file() || (depth == 0 && !file.is_dir()) {
+            total = total.saturating_add(file.len());
+            ensure!(total <= MAX_BYTES as u64, too_large(root));
+            let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+            files.push(Stamp { path, length: file.len(), identity: (file.dev(), file.ino()), times });
+        }
+    }
+    Ok(files)
+}
+
+fn read(path: &Path) -> anyhow::Result<Document> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    ensure!(read.with_context(|| unreadable(path))? <= MAX_BYTES, too_large(path));
+    Ok(Document { name: path.display().to_string(), bytes })
+}
+
+fn unreadable(path: &Path) -> String {
+    format!("cannot read {}", path.display())
+}
+
+fn too_large(path: &Path) -> String {
+    format!("{} holds more than the limit of {} MiB of rules", path.display(), MAX_BYTES >> 20)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn paths(folder: &Path) -> Paths {
+        Paths { rules: Some(folder.into()), overlay: None }
+    }
+
+    fn texts(snapshot: anyhow::Result<Snapshot>) -> Vec<String> {
+        snapshot.unwrap().rules.iter().map(|file| String::from_utf8_lossy(&file.bytes).into()).collect()
+    }
+
+    #[test]
+    fn a_folder_is_read_in_order_without_its_dot_entries() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        for name in ["b/deep", "..2031_01_01"] {
+            fs::create_dir_all(at(name)).unwrap();
+        }
+        for (name, text) in [("c.txt", "3"), ("b/deep/x", "2"), (".swap", "no"), ("..2031_01_01/a.yaml", "1")] {
+            fs::write(at(name), text).unwrap();
+        }
+        for (target, name) in [("..2031_01_01", "..data"), ("..data/a.yaml", "a.yaml"), ("nowhere", ".#lock")] {
+            symlink(target, at(name)).unwrap();
+        }
+        assert_eq!(texts(paths(folder.path()).read()), ["1", "2", "3"]);
+    }
+
+    #[test]
+    fn errors_name_the_file_and_the_cause() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("bad");
+        let error = || {
+            let error = format!("{:#}", paths(folder.path()).read().err().unwrap());
+            fs::remove_file(&file).unwrap();
+            error
+        };
+        symlink("nowhere", &file).unwrap();
+        assert!(error().contains("bad: No such file"));
+        symlink(".", &file).unwrap();
+        assert!(error().contains("bad: it links to a folder above it"));
+        File::create(&file).unwrap().set_len(1 << 36).unwrap();
+        assert!(error().contains("limit of 64 MiB"));
+    }
+
+    #[test]
+    fn a_change_is_delivered_once_it_has_settled() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |text| fs::write(folder.path().join("rules"), text).unwrap();
+        let mut watcher = Watcher { paths: paths(folder.path()), polled: None, read_at: None, content: None };
+        write("1");
+        assert_eq!(texts(watcher.poll(true).unwrap()), ["1"]);
+        for part in ["half", "half and half"] {
+            write(part);
+            assert!(watcher.poll(false).is_none());
+        }
+        assert_eq!(texts(watcher.poll(false).unwrap()), ["half and half"]);
+
+        write("half and half");
+        assert!((0..3).all(|_| watcher.poll(false).is_none()), "the content is the same");
+        assert!(watcher.poll(true).is_some());
+    }
+}

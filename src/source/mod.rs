@@ -1,0 +1,149 @@
+//! Delivers rule sets, from files or from an xDS server.
+
+mod files;
+mod resource;
+mod xds;
+
+use std::convert::Infallible;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::{Stream, StreamExt};
+use tokio::sync::{Notify, mpsc};
+
+use self::files::{Paths, Snapshot};
+pub use self::xds::XdsSettings;
+use self::xds::{Client, Update};
+use crate::rules::{Document, Loaded, RuleSet};
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// A file or a folder.
+    Files {
+        path: PathBuf,
+    },
+    Xds(XdsSettings),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Files { path } => path.display().fmt(f),
+            Self::Xds(settings) => write!(f, "the xDS server {}", settings.url),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub merge_domains: bool,
+    pub overlay: Option<PathBuf>,
+}
+
+/// Loads a file or a folder once. The error for bad rules is a [`crate::rules::Problems`].
+pub fn load_files(path: &Path, options: &Options) -> anyhow::Result<Loaded> {
+    let Snapshot { rules, overlay } = Paths { rules: Some(path.into()), overlay: options.overlay.clone() }.read()?;
+    Ok(RuleSet::load(&rules, overlay.as_ref(), options.merge_domains)?)
+}
+
+/// Delivers the first load and each later change, good or bad. Fails only on bad settings.
+pub async fn watch(
+    source: Source,
+    Options { merge_domains, overlay }: Options,
+    reload: Arc<Notify>,
+    deliver: impl Fn(anyhow::Result<Loaded>) + Send + Sync + 'static,
+) -> anyhow::Result<Infallible> {
+    let loader = Loader { merge_domains, deliver };
+    match source {
+        Source::Files { path } => {
+            Ok(loader.follow_files(files::changes(Paths { rules: Some(path), overlay }, reload)).await)
+        }
+        Source::Xds(settings) => {
+            let client = Client::new(settings)?;
+            let (sender, updates) = mpsc::channel(1);
+            tokio::select! {
+                never = client.run(sender) => Ok(never),
+                failed = loader.follow_xds(updates, files::changes(Paths { rules: None, overlay }, reload)) => failed,
+            }
+        }
+    }
+}
+
+struct Loader<F> {
+    merge_domains: bool,
+    deliver: F,
+}
+
+impl<F: Fn(anyhow::Result<Loaded>)> Loader<F> {
+    async fn load(&self, rules: &Arc<[Document]>, overlay: &Option<Document>) -> anyhow::Result<Loaded> {
+        let (rules, overlay, merge_domains) = (rules.clone(), overlay.clone(), self.merge_domains);
+        Ok(blocking(move || RuleSet::load(&rules, overlay.as_ref(), merge_domains)).await?)
+    }
+
+    async fn follow_files(&self, changes: impl Stream<Item = anyhow::Result<Snapshot>>) -> Infallible {
+        let mut changes = pin!(changes);
+        while let Some(change) = changes.next().await {
+            (self.deliver)(match change {
+                Ok(Snapshot { rules, overlay }) => self.load(&rules, &overlay).await,
+                Err(error) => Err(error),
+            });
+        }
+        std::future::pending().await
+    }
+
+    /// Resources and overlay change apart, and a bad one of either leaves the last good one in use.
+    async fn follow_xds(
+        &self,
+        mut updates: mpsc::Receiver<Update>,
+        overlays: impl Stream<Item = anyhow::Result<Snapshot>>,
+    ) -> anyhow::Result<Infallible> {
+        let mut overlays = pin!(overlays);
+        let mut overlay = overlays.next().await.transpose()?.and_then(|first| first.overlay);
+        self.load(&Arc::default(), &overlay).await?;
+        let mut accepted: Option<Arc<[Document]>> = None;
+        let mut refusal: Option<String> = None;
+        loop {
+            tokio::select! {
+                Some(Update { resources, verdict }) = updates.recv() => {
+                    let loaded = match resources {
+                        Ok(rules) if refusal.is_none() && accepted.as_ref() == Some(&rules) => {
+                            _ = verdict.send(None);
+                            continue;
+                        }
+                        Ok(rules) => self.load(&rules, &overlay).await.inspect(|_| accepted = Some(rules)),
+                        Err(error) => Err(error),
+                    };
+                    let reason = loaded.as_ref().err().map(|error| format!("{error:#}"));
+                    // Servers send a refused update again and again: it is reported once.
+                    if reason.is_none() || reason != refusal {
+                        (self.deliver)(loaded);
+                    }
+                    refusal.clone_from(&reason);
+                    _ = verdict.send(reason);
+                }
+                Some(change) = overlays.next() => {
+                    let rules = accepted.clone().unwrap_or_default();
+                    let loaded = match change {
+                        Ok(new) => self.load(&rules, &new.overlay).await.inspect(|_| overlay = new.overlay),
+                        Err(error) => Err(error),
+                    };
+                    // An overlay alone is no rule set.
+                    if accepted.is_some() || loaded.is_err() {
+                        (self.deliver)(loaded);
+                    }
+                }
+            }
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(done) => done,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down.
+        Err(_) => std::future::pending().await,
+    }
+}
