@@ -1,0 +1,56 @@
+//! `headgate check`: loads rules as the server would, and prints what is wrong with them.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use crate::rules::{Loaded, Problems};
+use crate::source::{self, Options};
+
+/// Check rule files, and print every error and warning
+#[derive(clap::Args)]
+#[command(after_help = "Exit code: 0 if the rules load, 1 if they do not, 2 if they cannot be read.")]
+pub struct Args {
+    /// A rule file, or a folder of them
+    path: PathBuf,
+    /// Exit with 1 on warnings too
+    #[arg(long)]
+    strict: bool,
+    #[command(flatten)]
+    loading: RuleArgs,
+}
+
+// The server's settings that change how rules load.
+#[derive(clap::Args)]
+pub struct RuleArgs {
+    /// A file that sets more fields on the rules
+    #[arg(long, env = "HEADGATE_OVERLAY", value_name = "PATH")]
+    overlay: Option<PathBuf>,
+    /// Let several files share a domain
+    #[arg(long, env = "MERGE_DOMAIN_CONFIG", value_parser = clap::builder::BoolishValueParser::new())]
+    merge_domain_config: bool,
+}
+
+impl RuleArgs {
+    pub fn load(&self, path: &Path) -> anyhow::Result<Loaded> {
+        source::load_files(path, &Options { merge_domains: self.merge_domain_config, overlay: self.overlay.clone() })
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut out = std::io::stdout().lock();
+    let Loaded { rules, warnings } = match args.loading.load(&args.path) {
+        Ok(loaded) => loaded,
+        Err(error) => {
+            writeln!(out, "{}\n\n{}: the rules do not load", error.downcast::<Problems>()?, args.path.display())?;
+            return Ok(ExitCode::FAILURE);
+        }
+    };
+    for warning in &warnings {
+        writeln!(out, "{warning}\n")?;
+    }
+    let counts = [(rules.domain_count(), "domain"), (rules.rules().len(), "rule"), (warnings.len(), "warning")];
+    let counts = counts.map(|(count, noun)| format!("{count} {noun}{}", if count == 1 { "" } else { "s" }));
+    writeln!(out, "{}: {}", args.path.display(), counts.join(", "))?;
+    Ok(if args.strict && !warnings.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}

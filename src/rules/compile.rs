@@ -1,0 +1,153 @@
+//! Builds a [`RuleSet`] from specs, refusing rules that clash.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use regex::Regex;
+
+use super::level::Level;
+use super::pattern::{Pattern, Wildcard, whole_regex};
+use super::problem::{Fault, Place, Report};
+use super::set::label;
+use super::spec::{DomainSpec, RuleSpec, Settings};
+use super::{Domain, Effect, Rule, RuleId, RuleSet, Selector, limit};
+
+/// Different ones in a load. Each takes far more memory and time than its text suggests.
+const MAX_REGEXES: usize = 10_000;
+
+/// Joins the documents that share a domain, if that is `allowed`.
+pub fn merge(specs: Vec<DomainSpec>, allowed: bool, report: &mut Report) -> Vec<DomainSpec> {
+    let (mut domains, mut index) = (Vec::<DomainSpec>::new(), AHashMap::new());
+    for spec in specs {
+        let position = *index.entry(spec.name.clone()).or_insert(domains.len());
+        let Some(first) = domains.get_mut(position) else {
+            domains.push(spec);
+            continue;
+        };
+        if !allowed {
+            let message = format!("domain `{}` is already defined at {}", spec.name, report.origin(first.at));
+            let fix = "keep each domain in one file, or set MERGE_DOMAIN_CONFIG=true";
+            report.error(spec.at.fault(message, fix).after(first.at));
+            continue;
+        }
+        if let Some(field) = disagreement(&first.settings, &spec.settings) {
+            let message = format!("the files of domain `{}` disagree on `{field}`", spec.name);
+            report.error(spec.at.fault(message, "set it in one of them").after(first.at));
+        }
+        first.settings.adopt(spec.settings);
+        first.rules.extend(spec.rules);
+    }
+    domains
+}
+
+fn disagreement(one: &Settings, other: &Settings) -> Option<&'static str> {
+    let policies = one.on_store_failure.zip(other.on_store_failure).is_some_and(|(one, other)| one != other);
+    let gates = one.gate.as_ref().zip(other.gate.as_ref()).is_some_and(|((_, one), (_, other))| one != other);
+    policies.then_some("on_store_failure").or(gates.then_some("gate"))
+}
+
+pub fn compile(domains: Vec<DomainSpec>, report: &mut Report) -> RuleSet {
+    let mut compiler = Compiler { set: RuleSet::default(), regexes: AHashMap::new(), report };
+    for DomainSpec { name, settings, rules, .. } in domains {
+        let name = Arc::<str>::from(name);
+        let top = compiler.level(&name, None, rules);
+        let gate = settings.gate.map(|(_, gate)| gate).unwrap_or_default();
+        let key = name.as_bytes().into();
+        compiler.set.domains.insert(key, Domain { name, on_store_failure: settings.on_store_failure, gate, top });
+    }
+    compiler.set
+}
+
+struct Compiler<'r, 'a> {
+    set: RuleSet,
+    regexes: AHashMap<Box<str>, Regex>,
+    report: &'r mut Report<'a>,
+}
+
+impl Compiler<'_, '_> {
+    fn level(&mut self, domain: &Arc<str>, parent: Option<RuleId>, specs: Vec<RuleSpec>) -> Level {
+        self.refuse_repeats(&specs);
+        let mut level = Level::default();
+        for mut spec in specs {
+            let id = self.set.rules.len();
+            let branch = level.by_key.entry(spec.key.as_bytes().into()).or_default();
+            match &spec.selector {
+                Selector::Any => branch.any = Some(id),
+                Selector::Exact(value) => _ = branch.exact.insert(value.as_bytes().into(), id),
+                Selector::Cidr(network) => branch.networks.insert(*network, id),
+                Selector::Wildcard(text) => branch.patterns.push((Pattern::Wildcard(Wildcard::new(text)), id)),
+                Selector::Regex(text) => {
+                    let regex = self.regex(text, spec.selector_at);
+                    branch.patterns.extend(self.report.accept(regex).map(|regex| (Pattern::Regex(regex), id)));
+                }
+            }
+            level.rules.push(id);
+            let children = std::mem::take(&mut spec.children);
+            let rule = self.rule(domain, parent, spec);
+            self.set.rules.push(rule);
+            self.set.below.push(None);
+            if !children.is_empty() {
+                self.set.below[id] = Some(Box::new(self.level(domain, Some(id), children)));
+            }
+        }
+        level
+    }
+
+    fn refuse_repeats(&mut self, siblings: &[RuleSpec]) {
+        let mut seen = AHashMap::with_capacity(siblings.len());
+        for RuleSpec { at, key, selector, .. } in siblings {
+            match seen.entry((key, selector)) {
+                Entry::Vacant(entry) => _ = entry.insert(*at),
+                Entry::Occupied(first) => {
+                    let (rule, origin) = (label(key, selector), self.report.origin(*first.get()));
+                    let fix = "join the two: `descriptors` can hold several rules, and `rate_limits` several limits";
+                    let fault = at.fault(format!("the rule `{rule}` is already defined at {origin}"), fix);
+                    self.report.error(fault.after(*first.get()));
+                }
+            }
+        }
+    }
+
+    fn regex(&mut self, text: &str, at: Place) -> Result<Regex, Fault> {
+        if let Some(regex) = self.regexes.get(text) {
+            return Ok(regex.clone());
+        } else if self.regexes.len() == MAX_REGEXES {
+            return Err(at.fault(format!("there are more than {MAX_REGEXES} regexes"), "use exact values or wildcards"));
+        }
+        let fix = "the syntax is that of Rust's regex crate, which has no look-around or backreferences";
+        let regex = whole_regex(text).map_err(|cause| at.fault(format!("this regex is not valid: {cause}"), fix))?;
+        self.regexes.insert(text.into(), regex.clone());
+        Ok(regex)
+    }
+
+    fn rule(&mut self, domain: &Arc<str>, parent: Option<RuleId>, spec: RuleSpec) -> Rule {
+        let limits = limit::compile(&spec.limits, spec.listed).unwrap_or_else(|faults| {
+            faults.into_iter().for_each(|fault| self.report.error(fault));
+            Box::default()
+        });
+        Rule {
+            id: self.set.rules.len(),
+            parent,
+            domain: domain.clone(),
+            key: spec.key,
+            selector: spec.selector,
+            effect: match (spec.deny, spec.unlimited) {
+                (true, _) => Effect::Deny,
+                (_, true) => Effect::Unlimited,
+                _ if limits.is_empty() => Effect::Nothing,
+                _ => Effect::Limits(limits),
+            },
+            replaces: spec.replaces.into(),
+            metadata: spec.metadata,
+            shadow_mode: spec.shadow_mode,
+            quota_mode: spec.quota_mode,
+            share_threshold: spec.share_threshold,
+            detailed_metric: spec.detailed_metric,
+            value_to_metric: spec.value_to_metric,
+            shares_on_path: spec.share_threshold || parent.is_some_and(|id| self.set.rules[id].shares_on_path),
+            extended: spec.listed || spec.deny || spec.limits.iter().any(|limit| !limit.tuning.is_empty()),
+            origin: self.report.origin(spec.at),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The walk of one descriptor down the rules, for people to read.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::descriptor::show;
+use super::miss::{self, Entry, Walk};
+use super::{Rule, RuleSet, Selector, show_descriptor};
+
+/// Steps shown of a descriptor.
+const MAX_STEPS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Explanation {
+    pub domain: String,
+    pub descriptor: String,
+    pub steps: Vec<Step>,
+    /// The last entry reached a rule that has an effect, or one that exempts by having none and no children.
+    pub matched: bool,
+    pub limits: Vec<String>,
+    pub flags: Vec<String>,
+    /// The likely cause of a miss.
+    pub cause: Option<String>,
+}
+
+/// An entry, and the rule that took it if one did.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Step {
+    pub entry: String,
+    pub rule: Option<String>,
+    pub by: Option<String>,
+    pub origin: Option<String>,
+}
+
+impl RuleSet {
+    pub(crate) fn explain(&self, domain: &[u8], entries: &[Entry]) -> Explanation {
+        let walk = self.domain(domain).map(|domain| Walk::new(self, domain, entries));
+        let reached = walk.as_ref().map_or(&[][..], |walk| &walk.reached);
+        let step = |(index, entry): (usize, &Entry)| {
+            let rule = reached.get(index);
+            Step {
+                entry: show_descriptor([*entry].into_iter()),
+                rule: rule.map(|rule| rule.label()),
+                by: rule.map(|rule| by(rule).into()),
+                origin: rule.map(|rule| rule.origin.to_string()),
+            }
+        };
+        let rule = walk.as_ref().and_then(Walk::matched);
+        Explanation {
+            domain: show(domain, ""),
+            descriptor: show_descriptor(entries.iter().copied()),
+            steps: entries.iter().enumerate().take(MAX_STEPS).map(step).collect(),
+            matched: rule.is_some(),
+            limits: rule.iter().flat_map(|rule| rule.limits()).map(ToString::to_string).collect(),
+            flags: rule.iter().flat_map(|rule| rule.flags()).map(String::from).collect(),
+            cause: match &walk {
+                None => Some(miss::unknown_domain(self, domain)),
+                Some(walk) => rule.is_none().then(|| walk.cause()),
+            },
+        }
+    }
+}
+
+fn by(rule: &Rule) -> &'static str {
+    match rule.selector {
+        Selector::Any => "any value",
+        Selector::Exact(_) => "exact value",
+        Selector::Cidr(_) => "network",
+        Selector::Wildcard(_) => "wildcard",
+        Selector::Regex(_) => "regex",
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} {}: {}", self.domain, self.descriptor, if self.matched { "matched" } else { "no match" })?;
+        let width = self.steps.iter().map(|step| step.entry.chars().count()).max().unwrap_or(0);
+        for step in &self.steps {
+            write!(out, "\n  {:width$}  -> ", step.entry)?;
+            match step {
+                Step { rule: Some(rule), by: Some(by), origin: Some(at), .. } => write!(out, "{rule} ({by}) at {at}")?,
+                _ => write!(out, "nothing")?,
+            }
+        }
+        for limit in &self.limits {
+            write!(out, "\n  limit: {limit}")?;
+        }
+        if self.matched && self.limits.is_empty() && !self.flags.iter().any(|flag| flag == "deny") {
+            write!(out, "\n  limit: none")?;
+        }
+        if !self.flags.is_empty() {
+            write!(out, "\n  flags: {}", self.flags.join(", "))?;
+        }
+        self.cause.iter().try_for_each(|cause| write!(out, "\n  cause: {cause}"))
+    }
+}

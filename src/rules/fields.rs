@@ -1,0 +1,131 @@
+//! Every field of rule files and overlays. The reader, its suggestions and the JSON Schema follow this table.
+
+use super::Unit;
+use crate::algorithm::Algorithm;
+use crate::policy::FailurePolicy;
+
+/// A kind of mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Section {
+    File,
+    Rule,
+    Limit,
+    Replaced,
+    Gate,
+    GateEntry,
+    Overlay,
+    OverlayEntry,
+    OverlayLimit,
+}
+
+impl Section {
+    /// The reference takes any of its keys in any of these, and ignores the misplaced ones.
+    pub const LENIENT: [Self; 4] = [Self::File, Self::Rule, Self::Limit, Self::Replaced];
+
+    pub fn fields(self) -> impl Iterator<Item = &'static Field> {
+        FIELDS.iter().filter(move |field| field.sections.contains(&self))
+    }
+
+    pub fn field(self, name: &str) -> Option<&'static Field> {
+        self.fields().find(|field| field.name == name)
+    }
+
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::File => "a rule file",
+            Self::Rule => "a rule",
+            Self::Limit => "a limit",
+            Self::Replaced => "an item of `replaces`",
+            Self::Gate => "`gate`",
+            Self::GateEntry => "a gate entry",
+            Self::Overlay => "an overlay file",
+            Self::OverlayEntry => "an overlay entry",
+            Self::OverlayLimit => "an overlay's `rate_limit`",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Text,
+    Flag,
+    /// A whole number from this one to `u32::MAX`.
+    Count(u32),
+    /// One of these words, in any letter case.
+    Choice(fn() -> Vec<&'static str>),
+    FreeMapping,
+    One(Section),
+    List(Section),
+    ListOfLists(Section),
+}
+
+pub struct Field {
+    pub name: &'static str,
+    sections: &'static [Section],
+    pub kind: Kind,
+    pub required: bool,
+    pub help: &'static str,
+}
+
+const fn optional(name: &'static str, sections: &'static [Section], kind: Kind, help: &'static str) -> Field {
+    Field { name, sections, kind, required: false, help }
+}
+
+const fn required(name: &'static str, sections: &'static [Section], kind: Kind, help: &'static str) -> Field {
+    Field { name, sections, kind, required: true, help }
+}
+
+#[rustfmt::skip]
+static FIELDS: &[Field] = {
+    use Kind::*;
+    use Section::*;
+    const UNITS: Kind = Choice(|| Unit::ALL.map(Unit::name).into());
+    const ALGORITHMS: Kind = Choice(|| Algorithm::ALL.map(Algorithm::name).into());
+    const POLICIES: Kind = Choice(|| FailurePolicy::ALL.map(FailurePolicy::name).into());
+    const CHARGES: Kind = Choice(|| vec!["always", "if_allowed"]);
+    const LIMITS: &[Section] = &[Limit, OverlayLimit];
+    &[
+        required("domain", &[File], Text, "The name that callers send to choose these rules."),
+        optional("name", &[File], Text, "A label, as xDS resources have. It has no effect."),
+        optional("descriptors", &[File, Rule], List(Rule), "The rules for a descriptor's next entry."),
+
+        required("key", &[Rule], Text, "The entry's key."),
+        optional("value", &[Rule], Text, "The entry's value, where * is any run of characters. Any value if absent."),
+        optional("cidr", &[Rule], Text, "Instead of value: a network, such as 10.0.0.0/8."),
+        optional("regex", &[Rule], Text, "Instead of value: a regular expression that matches the whole value."),
+        optional("rate_limit", &[Rule], One(Limit), "The limit for descriptors that end on this rule."),
+        optional("rate_limits", &[Rule], List(Limit), "Instead of rate_limit: several limits, which must all pass."),
+        optional("deny", &[Rule, OverlayEntry], Flag, "Refuse the call outright."),
+        optional("shadow_mode", &[Rule], Flag, "Count and report, but never refuse."),
+        optional("quota_mode", &[Rule], Flag, "Refuse only when every quota rule of the call is over."),
+        optional("share_threshold", &[Rule], Flag, "All values that match the pattern or network share one counter."),
+        optional("detailed_metric", &[Rule], Flag, "Put the request's values in every part of the metric's name."),
+        optional("value_to_metric", &[Rule], Flag, "Put the request's value in this rule's part of the metric's name."),
+        optional("metadata", &[Rule], FreeMapping, "Returned to Envoy as dynamic metadata."),
+
+        optional("requests_per_unit", &[Limit], Count(0), "The hits allowed in a window. 0 if absent."),
+        optional("unit", &[Limit], UNITS, "The window."),
+        optional("unlimited", &[Limit], Flag, "Allow everything and count nothing."),
+        optional("name", &[Limit], Text, "Reported in responses, and used by replaces."),
+        optional("replaces", &[Limit], List(Replaced), "Limits that give way when this rule matches in the same call."),
+        required("name", &[Replaced], Text, "The name of the limit that gives way."),
+        optional("algorithm", LIMITS, ALGORITHMS, "How to count. fixed_window if absent."),
+        optional("unit_multiplier", LIMITS, Count(1), "The window is this many units."),
+        optional("burst", LIMITS, Count(1), "The capacity of a token bucket. requests_per_unit if absent."),
+        optional("hits_multiplier", LIMITS, Count(1), "What one hit costs against this limit. 1 if absent."),
+        optional("calendar", LIMITS, Text, "An IANA time zone whose days, weeks, months or years a fixed window follows."),
+        optional("charge", LIMITS, CHARGES, "Whether the hits of a refused call count."),
+
+        optional("on_store_failure", &[File, OverlayEntry], POLICIES, "The answer while the store gives none."),
+        optional("gate", &[File, OverlayEntry], One(Gate), "How the gate turns an HTTP request into descriptors."),
+        required("descriptors", &[Gate], ListOfLists(GateEntry), "Each descriptor is a list of entries."),
+        required("key", &[GateEntry], Text, "The entry's key."),
+        required("from", &[GateEntry], Text, "client_ip, path, method, host, header:NAME or query:NAME."),
+        optional("otherwise", &[GateEntry], One(GateEntry), "The entry to use when the source is missing."),
+
+        optional("overlay", &[Overlay], List(OverlayEntry), "Changes to rules, applied in order."),
+        required("domain", &[OverlayEntry], Text, "The domains to change, where * is any run of characters."),
+        optional("path", &[OverlayEntry], Text, "The rules to change, as a pattern over key=value,key. All if absent."),
+        optional("rate_limit", &[OverlayEntry], One(OverlayLimit), "Fields to set on each limit of those rules."),
+    ]
+};

@@ -1,0 +1,38 @@
+//! Sibling rules, indexed to find the one that takes an entry.
+
+use ahash::AHashMap;
+
+use super::RuleId;
+use super::networks::Networks;
+use super::pattern::Pattern;
+
+#[derive(Debug, Default)]
+pub struct Level {
+    pub by_key: AHashMap<Box<[u8]>, Box<Branch>>,
+    /// In the order written.
+    pub rules: Vec<RuleId>,
+}
+
+/// The siblings that have one key, in order of precedence.
+#[derive(Debug, Default)]
+pub struct Branch {
+    pub exact: AHashMap<Box<[u8]>, RuleId>,
+    pub networks: Networks,
+    pub patterns: Vec<(Pattern, RuleId)>,
+    pub any: Option<RuleId>,
+}
+
+impl Level {
+    pub fn find(&self, key: &[u8], value: &[u8]) -> Option<RuleId> {
+        self.find_where(key, value, |_| true)
+    }
+
+    /// Offers `take` each rule that matches the entry, best first, until it takes one.
+    pub fn find_where(&self, key: &[u8], value: &[u8], mut take: impl FnMut(RuleId) -> bool) -> Option<RuleId> {
+        let Branch { exact, networks, patterns, any } = &**self.by_key.get(key)?;
+        (exact.get(value).copied().filter(|&rule| take(rule)))
+            .or_else(|| networks.find(value, &mut take))
+            .or_else(|| patterns.iter().find(|(pattern, rule)| pattern.matches(value) && take(*rule)).map(|it| it.1))
+            .or_else(|| any.filter(|&rule| take(rule)))
+    }
+}

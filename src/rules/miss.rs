@@ -1,0 +1,201 @@
+//! The likely cause when a descriptor matches no rule.
+//!
+//! Clients choose these descriptors, so every search here is bounded.
+
+use super::descriptor::show;
+use super::level::Level;
+use super::pattern::Wildcard;
+use super::{Domain, Effect, Rule, RuleId, RuleSet, Selector, show_descriptor, suggest};
+
+pub type Entry<'a> = (&'a [u8], &'a [u8]);
+
+/// Siblings compared for spelling.
+const MAX_CANDIDATES: usize = 5_000;
+/// Lookups spent on other branches, and on other orders.
+const MAX_TRIES: usize = 500;
+/// Names listed in a message.
+const MAX_LISTED: usize = 6;
+
+/// How far a descriptor got.
+pub struct Walk<'a> {
+    set: &'a RuleSet,
+    domain: &'a Domain,
+    entries: &'a [Entry<'a>],
+    /// The rule of each entry, up to the first that has none.
+    pub reached: Vec<&'a Rule>,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(set: &'a RuleSet, domain: &'a Domain, entries: &'a [Entry<'a>]) -> Self {
+        let mut walk = Self { set, domain, entries, reached: Vec::new() };
+        for (key, value) in entries {
+            let Some(rule) = walk.next_level().and_then(|level| level.find(key, value)) else { break };
+            walk.reached.push(&set.rules[rule]);
+        }
+        walk
+    }
+
+    pub fn matched(&self) -> Option<&'a Rule> {
+        self.reached.last().copied().filter(|rule| self.reached.len() == self.entries.len() && self.is_end(rule.id))
+    }
+
+    pub fn cause(&self) -> String {
+        if self.entries.is_empty() {
+            return "The descriptor has no entries.".into();
+        }
+        self.other_branch().or_else(|| self.other_order()).unwrap_or_else(|| self.dead_end())
+    }
+
+    /// Whether descriptors are meant to end on this rule, rather than only pass through it.
+    fn is_end(&self, rule: RuleId) -> bool {
+        !matches!(self.set.rules[rule].effect, Effect::Nothing) || self.set.below[rule].is_none()
+    }
+
+    fn next_level(&self) -> Option<&'a Level> {
+        self.reached.last().map_or(Some(&self.domain.top), |rule| self.set.below[rule.id].as_deref())
+    }
+
+    fn name(&self, rule: &Rule) -> String {
+        format!("`{}` ({})", self.set.path(rule), rule.origin)
+    }
+
+    fn other_branch(&self) -> Option<String> {
+        let end = &self.set.rules[self.backtrack(&self.domain.top, self.entries, &mut { MAX_TRIES })?];
+        let (winner, _) = self.reached.iter().zip(self.set.ancestry(end)).find(|(won, lost)| won.id != lost.id)?;
+        let (winner, end) = (self.name(winner), self.name(end));
+        Some(format!("A more specific branch won: {winner} was chosen, and matching never goes back to try {end}."))
+    }
+
+    /// The rule that `entries` would end on if matching tried every branch.
+    fn backtrack(&self, level: &Level, entries: &[Entry], tries: &mut usize) -> Option<RuleId> {
+        let ((key, value), rest) = entries.split_first()?;
+        *tries = tries.checked_sub(1)?;
+        let mut end = None;
+        level.find_where(key, value, |rule| {
+            end = match &self.set.below[rule] {
+                Some(below) if !rest.is_empty() => self.backtrack(below, rest, tries),
+                _ => (rest.is_empty() && self.is_end(rule)).then_some(rule),
+            };
+            end.is_some()
+        });
+        end
+    }
+
+    fn other_order(&self) -> Option<String> {
+        let mut entries = self.entries.to_vec();
+        let end = self.reorder(&self.domain.top, &mut entries, &mut { MAX_TRIES })?;
+        let (order, end) = (show_descriptor(entries.into_iter()), self.name(&self.set.rules[end]));
+        Some(format!("The entries are in another order than the rules: `{order}` would match {end}."))
+    }
+
+    /// Puts `entries` in an order that matches, if there is one.
+    fn reorder(&self, level: &Level, entries: &mut [Entry], tries: &mut usize) -> Option<RuleId> {
+        for index in 0..entries.len() {
+            *tries = tries.checked_sub(1)?;
+            entries.swap(0, index);
+            let end = level.find(entries[0].0, entries[0].1).and_then(|rule| match &mut entries[1..] {
+                [] => self.is_end(rule).then_some(rule),
+                rest => self.reorder(self.set.below[rule].as_ref()?, rest, tries),
+            });
+            if end.is_some() {
+                return end;
+            }
+            entries.swap(0, index);
+        }
+        None
+    }
+
+    fn dead_end(&self) -> String {
+        let last = self.reached.last().map(|rule| self.name(rule));
+        let Some(level) = self.next_level() else {
+            let extra = show_descriptor(self.entries[self.reached.len()..].iter().copied());
+            let last = last.unwrap_or_default();
+            return format!("The descriptor is too deep: {last} has no rules below it, so nothing takes `{extra}`.");
+        };
+        let siblings = || level.rules.iter().map(|&rule| &self.set.rules[rule]);
+        let keys = || list(siblings().take(MAX_CANDIDATES).map(|rule| rule.key.to_string()));
+        let Some(&(key, value)) = self.entries.get(self.reached.len()) else {
+            let (last, keys) = (last.unwrap_or_default(), keys());
+            return format!("The descriptor is too shallow: {last} has no limit, and the rules below it need {keys}.");
+        };
+        let place = last.map_or("at the top level".into(), |last| format!("below {last}"));
+        let typed_key = show(key, "");
+        if level.by_key.contains_key(key) {
+            let rules: Vec<_> = siblings().filter(|rule| rule.key.as_bytes() == key).take(MAX_CANDIDATES).collect();
+            return misspelt_value(value, &rules).unwrap_or_else(|| {
+                let (typed, values) = (show(value, ""), list(rules.iter().map(|rule| rule.selector.to_string())));
+                format!("No rule {place} takes the value `{typed}` for `{typed_key}`. The rules there take {values}.")
+            });
+        }
+        let known = siblings().take(MAX_CANDIDATES).map(|rule| (&*rule.key, Some(rule)));
+        misspelt("key", key, known)
+            .or_else(|| self.skipped_level(level, key, value))
+            .unwrap_or_else(|| format!("No rule {place} has the key `{typed_key}`. The rules there have {}.", keys()))
+    }
+
+    fn skipped_level(&self, level: &Level, key: &[u8], value: &[u8]) -> Option<String> {
+        let below = |&above: &RuleId| Some((above, self.set.below[above].as_ref()?.find(key, value)?));
+        let (above, rule) = level.rules.iter().take(MAX_TRIES).find_map(below)?;
+        let (needed, rule) = (self.set.rules[above].label(), self.name(&self.set.rules[rule]));
+        Some(format!("An entry is missing: {rule} needs `{needed}` before `{}`.", show(key, "")))
+    }
+}
+
+pub fn unknown_domain(set: &RuleSet, typed: &[u8]) -> String {
+    let mut names: Vec<_> = set.domains.values().map(|domain| &*domain.name).collect();
+    names.sort_unstable();
+    let hint = misspelt("domain", typed, names.iter().take(MAX_CANDIDATES).map(|name| (*name, None)));
+    let hint = hint.unwrap_or_else(|| format!("The rules have {}.", list(names.iter().map(|name| name.to_string()))));
+    format!("Unknown domain `{}`. {hint}", show(typed, ""))
+}
+
+fn misspelt_value(typed: &[u8], rules: &[&Rule]) -> Option<String> {
+    let exact = rules.iter().filter_map(|rule| match &rule.selector {
+        Selector::Exact(value) => Some((&**value, Some(*rule))),
+        _ => None,
+    });
+    misspelt("value", typed, exact).or_else(|| {
+        let lower = String::from_utf8_lossy(typed).to_lowercase();
+        let takes = |text: &str| Wildcard::new(&text.to_lowercase()).matches(lower.as_bytes());
+        let rule = rules.iter().find(|rule| matches!(&rule.selector, Selector::Wildcard(text) if takes(text)))?;
+        Some(format!(
+            "The value `{}` differs in letter case from `{}` ({}).",
+            show(typed, ""),
+            rule.selector,
+            rule.origin
+        ))
+    })
+}
+
+/// Names the known word that `typed` nearly is, and its rule if it has one.
+fn misspelt<'a>(
+    what: &str,
+    typed: &[u8],
+    mut known: impl Iterator<Item = (&'a str, Option<&'a Rule>)> + Clone,
+) -> Option<String> {
+    let text = String::from_utf8_lossy(typed);
+    let meant = suggest::nearest(text.trim(), known.clone().map(|(word, _)| word))?;
+    let origin = known.find(|(word, _)| *word == meant)?.1.map(|rule| format!(" ({})", rule.origin));
+    let relation = if text.trim() == meant.trim() {
+        "differs in surrounding spaces from"
+    } else if text.to_lowercase() == meant.to_lowercase() {
+        "differs in letter case from"
+    } else {
+        "is a near spelling of"
+    };
+    Some(format!("The {what} `{}` {relation} `{meant}`{}.", show(typed, ""), origin.unwrap_or_default()))
+}
+
+/// The first few different words.
+fn list(words: impl Iterator<Item = String>) -> String {
+    let mut listed = Vec::new();
+    for word in words.map(|word| format!("`{}`", show(word.as_bytes(), ""))) {
+        if listed.contains(&word) {
+            continue;
+        } else if listed.len() == MAX_LISTED {
+            return listed.join(", ") + " and more";
+        }
+        listed.push(word);
+    }
+    if listed.is_empty() { "none".into() } else { listed.join(", ") }
+}

@@ -1,0 +1,61 @@
+//! The JSON Schema of rule files and overlays, for editors.
+
+use serde_json::{Map, Value, json};
+
+use super::fields::{Field, Kind, Section};
+
+pub fn rules_schema() -> Value {
+    schema("Headgate rule file", Section::File)
+}
+
+pub fn overlay_schema() -> Value {
+    schema("Headgate overlay file", Section::Overlay)
+}
+
+fn schema(title: &str, root: Section) -> Value {
+    let mut definitions = Map::new();
+    let mut schema = object(root, &mut definitions);
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+    schema["title"] = title.into();
+    schema["definitions"] = definitions.into();
+    schema
+}
+
+fn object(section: Section, definitions: &mut Map<String, Value>) -> Value {
+    let properties: Value = section.fields().map(|field| (field.name, property(field, definitions))).collect();
+    let required: Value = section.fields().filter(|field| field.required).map(|field| field.name).collect();
+    json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false})
+}
+
+fn reference(section: Section, definitions: &mut Map<String, Value>) -> Value {
+    let name = format!("{section:?}");
+    if !definitions.contains_key(&name) {
+        // Claimed first, since a section can hold itself.
+        definitions.insert(name.clone(), Value::Null);
+        definitions[&name] = object(section, definitions);
+    }
+    json!({"$ref": format!("#/definitions/{name}")})
+}
+
+fn property(field: &Field, definitions: &mut Map<String, Value>) -> Value {
+    let array = |items| json!({"type": "array", "items": items});
+    let mut forms = match field.kind {
+        // Unquoted numbers and flags are read as the text typed.
+        Kind::Text => vec![json!({"type": ["string", "integer", "boolean"]})],
+        Kind::Flag => vec![json!({"type": "boolean"})],
+        Kind::Count(least) => vec![json!({"type": "integer", "minimum": least, "maximum": u32::MAX})],
+        Kind::Choice(words) => vec![json!({"enum": words()}), json!({"type": "string", "pattern": any_case(&words())})],
+        Kind::FreeMapping => vec![json!({"type": "object"})],
+        Kind::One(section) => vec![reference(section, definitions)],
+        Kind::List(section) => vec![array(reference(section, definitions))],
+        Kind::ListOfLists(section) => vec![array(array(reference(section, definitions)))],
+    };
+    forms.extend((!field.required).then(|| json!({"type": "null"})));
+    json!({"description": field.help, "anyOf": forms})
+}
+
+/// JSON Schema's patterns have no flag for letter case.
+fn any_case(words: &[&str]) -> String {
+    let spell = |word: &&str| word.chars().map(|letter| format!("[{letter}{}]", letter.to_ascii_uppercase())).collect();
+    format!("^({})$", words.iter().map(spell).collect::<Vec<String>>().join("|"))
+}

@@ -1,0 +1,89 @@
+//! The rules in force, and the walk from a descriptor to its rule.
+
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use smallvec::SmallVec;
+
+use super::level::Level;
+use super::{Effect, Gate, Rule, Selector};
+use crate::policy::FailurePolicy;
+
+/// The compiled rules of all domains.
+#[derive(Debug, Default)]
+pub struct RuleSet {
+    pub(super) domains: AHashMap<Box<[u8]>, Domain>,
+    /// Each parent comes before its children.
+    pub(super) rules: Vec<Rule>,
+    /// The children of each rule.
+    pub(super) below: Vec<Option<Box<Level>>>,
+}
+
+#[derive(Debug)]
+pub struct Domain {
+    pub name: Arc<str>,
+    pub on_store_failure: Option<FailurePolicy>,
+    pub gate: Gate,
+    pub(super) top: Level,
+}
+
+impl RuleSet {
+    pub(crate) fn domain(&self, name: &[u8]) -> Option<&Domain> {
+        self.domains.get(name)
+    }
+
+    pub(crate) fn domain_count(&self) -> usize {
+        self.domains.len()
+    }
+
+    pub(crate) fn rules(&self) -> &[Rule] {
+        &self.rules
+    }
+
+    /// The rule that the last entry reaches, whatever its effect.
+    pub(crate) fn find<'a>(
+        &self,
+        domain: &Domain,
+        mut entries: impl Iterator<Item = (&'a [u8], &'a [u8])>,
+    ) -> Option<&Rule> {
+        let (key, value) = entries.next()?;
+        let top = domain.top.find(key, value)?;
+        let last = entries.try_fold(top, |rule, (key, value)| self.below[rule].as_ref()?.find(key, value))?;
+        Some(&self.rules[last])
+    }
+
+    /// The rules from the top level down to `rule` itself.
+    pub(crate) fn ancestry<'a>(&'a self, rule: &'a Rule) -> SmallVec<[&'a Rule; 4]> {
+        let upward = std::iter::successors(Some(rule), |rule| rule.parent.map(|parent| &self.rules[parent]));
+        let mut rules: SmallVec<_> = upward.collect();
+        rules.reverse();
+        rules
+    }
+
+    /// Such as `plan=free,user`.
+    pub(crate) fn path(&self, rule: &Rule) -> String {
+        self.ancestry(rule).iter().map(|rule| rule.label()).collect::<Vec<_>>().join(",")
+    }
+}
+
+/// One part of a path: `key=value`, or the key alone.
+pub(super) fn label(key: &str, selector: &Selector) -> String {
+    if *selector == Selector::Any { key.into() } else { format!("{key}={selector}") }
+}
+
+impl Rule {
+    pub(super) fn label(&self) -> String {
+        label(&self.key, &self.selector)
+    }
+
+    pub fn flags(&self) -> Vec<&'static str> {
+        let flags = [
+            ("shadow", self.shadow_mode),
+            ("quota", self.quota_mode),
+            ("deny", matches!(self.effect, Effect::Deny)),
+            ("unlimited", matches!(self.effect, Effect::Unlimited)),
+            ("shared", self.shares_on_path),
+        ];
+        flags.into_iter().filter_map(|(flag, set)| set.then_some(flag)).collect()
+    }
+}

@@ -1,0 +1,183 @@
+//! YAML text to a tree that keeps each scalar as typed and knows where it stands.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+
+use ahash::{AHashMap, AHashSet};
+use base64::Engine;
+use serde_saphyr::granit_parser::{self, Event, Marker, Parser, ScalarStyle, Tag};
+
+use super::problem::{Fault, Place, Report};
+use super::scalar::Meaning;
+
+/// Of lists and mappings. It bounds every recursion over the tree, and leaves room for the deepest rules.
+const MAX_NESTING: usize = 128;
+/// What a node weighs beside its text when an alias repeats it.
+const NODE_WEIGHT: usize = 32;
+/// The weight that all the aliases of a load may repeat: about two million nodes.
+pub const ALIAS_BUDGET: usize = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Node<'a> {
+    pub at: Place,
+    pub shape: Shape<'a>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Shape<'a> {
+    Scalar(Cow<'a, str>, Meaning),
+    List(Rc<[Node<'a>]>),
+    /// With merge keys applied and no key twice. Every key is a scalar.
+    Mapping(Rc<[(Node<'a>, Node<'a>)]>),
+}
+
+impl Node<'_> {
+    /// A scalar as typed; nothing for a list or a mapping.
+    pub fn text(&self) -> &str {
+        if let Shape::Scalar(text, _) = &self.shape { text } else { "" }
+    }
+
+    pub fn meaning(&self) -> Option<Meaning> {
+        if let Shape::Scalar(_, meaning) = self.shape { Some(meaning) } else { None }
+    }
+
+    pub fn is_null(&self) -> bool {
+        self.meaning() == Some(Meaning::Null)
+    }
+
+    pub fn items(&self) -> &[Self] {
+        if let Shape::List(items) = &self.shape { items } else { &[] }
+    }
+}
+
+/// The size of a node with its aliases written out.
+#[derive(Clone, Copy)]
+struct Size {
+    weight: usize,
+    height: usize,
+}
+
+/// A list or mapping whose end is still to come.
+struct Open<'a> {
+    at: Place,
+    anchor: usize,
+    children: Vec<Node<'a>>,
+    size: Size,
+}
+
+/// The documents of a file that are not empty. Aliases draw on `budget`.
+pub fn parse<'a>(file: u32, text: &'a str, budget: &mut usize, report: &mut Report) -> Result<Vec<Node<'a>>, Fault> {
+    let place = |marker: &Marker| Place {
+        file,
+        line: marker.line() as u32,
+        offset: marker.byte_offset().unwrap_or(text.len()) as u32,
+    };
+    let options = granit_parser::options! { emit_comments: false, block_scalar_eof_without_line_feed: true };
+    let (mut documents, mut open) = (Vec::new(), Vec::<Open>::new());
+    let mut anchors = AHashMap::<usize, (Node, Size)>::new();
+    for event in Parser::new_from_str_with_options(text, options) {
+        let (event, span) = event.map_err(|error| syntax_fault(place(error.marker()), &error.info(), text))?;
+        let at = place(&span.start);
+        let (node, size, anchor) = match event {
+            Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
+                let size = Size { weight: NODE_WEIGHT, height: 1 };
+                open.push(Open { at, anchor: anchor_id, children: Vec::new(), size });
+                continue;
+            }
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
+                let Some(Open { at, anchor, children, size }) = open.pop() else { continue };
+                let is_list = matches!(event, Event::SequenceEnd { .. });
+                let shape = if is_list { Shape::List(children.into()) } else { mapping(children, report)? };
+                (Node { at, shape }, size, anchor)
+            }
+            Event::Scalar { value, style, anchor_id, tag, .. } => {
+                let size = Size { weight: NODE_WEIGHT + value.len(), height: 0 };
+                (Node { at, shape: scalar(at, value, style, tag.as_deref())? }, size, anchor_id)
+            }
+            Event::Alias { anchor_id, .. } => {
+                let circular = || at.fault("this alias is inside its own anchor", "write the part out instead");
+                let (node, size) = anchors.get(&anchor_id).ok_or_else(circular)?;
+                let spent =
+                    || at.fault("aliases repeat more than 64 MiB of rules", "nest fewer aliases in one another");
+                *budget = budget.checked_sub(size.weight).ok_or_else(spent)?;
+                (node.clone(), *size, 0)
+            }
+            _ => continue,
+        };
+        if open.len() + size.height > MAX_NESTING {
+            return Err(at.fault(format!("lists and mappings nest more than {MAX_NESTING} deep"), "flatten them"));
+        }
+        if anchor != 0 {
+            anchors.insert(anchor, (node.clone(), size));
+        }
+        match open.last_mut() {
+            Some(parent) => {
+                parent.size.weight += size.weight;
+                parent.size.height = parent.size.height.max(size.height + 1);
+                parent.children.push(node);
+            }
+            None if node.is_null() => {}
+            None => documents.push(node),
+        }
+    }
+    Ok(documents)
+}
+
+fn syntax_fault(at: Place, info: &str, text: &str) -> Fault {
+    let (before, after) = text.split_at(text.floor_char_boundary(at.offset as usize));
+    let line = [before.rsplit('\n').next(), after.split('\n').next()].map(Option::unwrap_or_default).concat();
+    let fix = if line.contains('\t') {
+        "indent with spaces, not tabs"
+    } else if line.contains("{{") {
+        "if this is a template, render it first"
+    } else if after.starts_with('*') {
+        "put a value that starts with `*` in quotes"
+    } else {
+        "check the indentation, quotes and brackets here and just above"
+    };
+    at.fault(format!("this is not valid YAML: {info}"), fix)
+}
+
+fn scalar<'a>(at: Place, text: Cow<'a, str>, style: ScalarStyle, tag: Option<&Tag>) -> Result<Shape<'a>, Fault> {
+    let meaning = match tag.map(|tag| tag.suffix_in_namespace("tag:yaml.org,2002:")).as_ref().map(Option::as_deref) {
+        Some(Some("binary")) => {
+            let bytes = base64::prelude::BASE64_STANDARD.decode(text.split_whitespace().collect::<String>());
+            let text = bytes.ok().and_then(|bytes| String::from_utf8(bytes).ok());
+            let text = text.ok_or_else(|| at.fault("this is not UTF-8 text in base64", "write it as quoted text"))?;
+            return Ok(Shape::Scalar(text.into(), Meaning::Text));
+        }
+        Some(Some("null" | "bool" | "int" | "float" | "merge")) => Meaning::of(&text),
+        None if matches!(style, ScalarStyle::Plain { .. }) => Meaning::of(&text),
+        _ => Meaning::Text,
+    };
+    Ok(Shape::Scalar(text, meaning))
+}
+
+/// Pairs keys with values. The last of a repeated key wins, and written keys win over merged ones.
+fn mapping<'a>(children: Vec<Node<'a>>, report: &mut Report) -> Result<Shape<'a>, Fault> {
+    let (pairs, _) = children.as_chunks::<2>();
+    let (merges, written): (Vec<_>, Vec<_>) = pairs.iter().partition(|[key, _]| key.meaning() == Some(Meaning::Merge));
+    let mut entries = Vec::with_capacity(written.len());
+    let mut seen = AHashSet::with_capacity(written.len());
+    for [key, value] in written.into_iter().rev() {
+        if key.meaning().is_none() {
+            return Err(key.at.fault("a list or mapping cannot be a key", "if this is a template, render it first"));
+        } else if seen.insert(key.text()) {
+            entries.push((key.clone(), value.clone()));
+        } else {
+            let message = format!("`{}` is ignored, because it is set again below", key.text());
+            report.warn(key.at.fault(message, "remove one, or start a new list item with `-`"));
+        }
+    }
+    entries.reverse();
+    for [key, value] in merges {
+        let sources = if let Shape::List(items) = &value.shape { items } else { std::slice::from_ref(value) };
+        for source in sources {
+            let Shape::Mapping(merged) = &source.shape else {
+                return Err(key.at.fault("`<<` takes a mapping or a list of mappings", "write `<<: *anchor`"));
+            };
+            entries.extend(merged.iter().filter(|(key, _)| seen.insert(key.text())).cloned());
+        }
+    }
+    Ok(Shape::Mapping(entries.into()))
+}
