@@ -37,6 +37,8 @@ pub enum Value<'a> {
     Own(&'a [u8]),
     /// The pattern of a rule whose values share a counter.
     Shared(&'a [u8]),
+    /// The network of a rule whose addresses share a counter.
+    Network(ipnet::IpNet),
 }
 
 impl Subject {
@@ -53,6 +55,7 @@ impl Subject {
             match value {
                 Value::Own(value) => push(b'v', value),
                 Value::Shared(pattern) => push(b's', pattern),
+                Value::Network(network) => push(b'n', network.to_string().as_bytes()),
             }
         }
         Self(digest(&text))

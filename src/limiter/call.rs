@@ -1,0 +1,97 @@
+//! What a caller asks, and the bounds on it.
+
+use smallvec::SmallVec;
+
+use crate::algorithm::{MAX_WINDOW, Micros};
+use crate::rules::Unit;
+
+pub const MAX_DESCRIPTORS: usize = 1024;
+pub const MAX_ENTRIES: usize = 64;
+/// Bounds how long one call can hold the store.
+pub const MAX_LIMITS: usize = 8192;
+
+/// Keys and values are bytes, since Envoy forwards whatever a client sent.
+pub type Entry<'a> = (&'a [u8], &'a [u8]);
+
+#[derive(Clone, Debug)]
+pub struct Call<'a> {
+    pub domain: &'a [u8],
+    pub descriptors: SmallVec<[Descriptor<'a>; 1]>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Descriptor<'a> {
+    pub entries: SmallVec<[Entry<'a>; 2]>,
+    pub cost: Cost,
+    pub limit: Option<Override>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cost {
+    Hits(u64),
+    Refund(u64),
+}
+
+/// A limit that the caller sets for one descriptor.
+#[derive(Clone, Copy, Debug)]
+pub struct Override {
+    pub requests_per_unit: u32,
+    pub unit: Unit,
+    pub unit_multiplier: Option<u32>,
+}
+
+/// What is wrong with a call. The first two messages are the reference's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Invalid {
+    #[error("rate limit domain must not be empty")]
+    NoDomain,
+    #[error("rate limit descriptor list must not be empty")]
+    NoDescriptors,
+    #[error("a call may have at most {MAX_DESCRIPTORS} descriptors")]
+    TooManyDescriptors,
+    #[error("a descriptor may have at most {MAX_ENTRIES} entries")]
+    TooManyEntries,
+    #[error("a call may meet at most {MAX_LIMITS} limits")]
+    TooManyLimits,
+    #[error("a limit override needs a unit, from SECOND to YEAR")]
+    OverrideUnit,
+    #[error("a limit override's unit times its unit_multiplier may be at most 50 years")]
+    OverrideWindow,
+    #[error("max_wait must not be negative")]
+    NegativeWait,
+}
+
+impl Call<'_> {
+    pub(super) fn validate(&self) -> Result<(), Invalid> {
+        let is_too_long = |descriptor: &Descriptor| descriptor.limit.is_some_and(|limit| limit.window() > MAX_WINDOW);
+        Err(match &self.descriptors[..] {
+            _ if self.domain.is_empty() => Invalid::NoDomain,
+            [] => Invalid::NoDescriptors,
+            all if all.len() > MAX_DESCRIPTORS => Invalid::TooManyDescriptors,
+            all if all.iter().any(|descriptor| descriptor.entries.len() > MAX_ENTRIES) => Invalid::TooManyEntries,
+            all if all.iter().any(is_too_long) => Invalid::OverrideWindow,
+            _ => return Ok(()),
+        })
+    }
+}
+
+impl<'a> Descriptor<'a> {
+    pub fn new<K, V>(entries: impl IntoIterator<Item = (&'a K, &'a V)>, hits: u64) -> Self
+    where
+        K: AsRef<[u8]> + ?Sized + 'a,
+        V: AsRef<[u8]> + ?Sized + 'a,
+    {
+        let entries = entries.into_iter().map(|(key, value)| (key.as_ref(), value.as_ref())).collect();
+        Self { entries, cost: Cost::Hits(hits), limit: None }
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
+        self.entries.iter().copied()
+    }
+}
+
+impl Override {
+    pub(super) fn window(self) -> Micros {
+        self.unit.length().saturating_mul(self.unit_multiplier.unwrap_or(1).max(1).into())
+    }
+}
