@@ -1,0 +1,95 @@
+//! The promises of `--max-counters`.
+
+use super::*;
+
+const CAP: usize = 5000;
+
+async fn flood(rig: &Rig, name: &str, users: usize, limit: &Limit) {
+    for user in 0..users {
+        assert!(!rig.read(&hit(&format!("{name}{user}"), limit.clone())).await.over, "a newcomer is locked out");
+        assert!(rig.store.health().counters <= rig.store.health().max_counters);
+    }
+}
+
+#[tokio::test]
+async fn a_flood_of_new_keys_frees_no_refused_client_and_locks_nobody_out() {
+    // With a limit of one, the flood's counters are as spent as a refused client's.
+    for limit in Algorithm::ALL.into_iter().flat_map(|algorithm| [1, 10].map(|rate| limit(algorithm, rate, HOUR))) {
+        let rig = Rig::capped(CAP / 10);
+        let refused: Vec<_> = (0..50).map(|user| hit(&format!("refused{user}"), limit.clone())).collect();
+        for check in &refused {
+            assert_eq!(rig.admitted(11, &[check]).await, limit.rate as usize);
+        }
+        flood(&rig, "new", CAP, &limit).await;
+        for check in &refused {
+            assert!(rig.read(check).await.over, "{limit:?}");
+        }
+        assert_eq!(rig.admitted(11, &[&hit("late", limit.clone())]).await, limit.rate as usize);
+        assert_eq!(rig.store.metrics.counters_evicted.get() as usize + rig.store.health().counters, 50 + CAP + 1);
+    }
+}
+
+#[tokio::test]
+async fn the_least_spent_go_first() {
+    let (rig, limit) = (Rig::capped(CAP), limit(Algorithm::FixedWindow, 100, HOUR));
+    let busy: Vec<_> = (0..CAP / 2).map(|user| hit(&format!("busy{user}"), limit.clone()).times(30)).collect();
+    rig.apply(&busy).await;
+    flood(&rig, "new", 3 * CAP, &limit).await;
+    assert!(rig.apply(&busy).await.iter().all(|reading| reading.before == 30));
+}
+
+#[tokio::test]
+async fn expired_counters_go_before_any_other() {
+    let rig = Rig::capped(CAP);
+    flood(&rig, "old", CAP, &limit(Algorithm::FixedWindow, 1, MINUTE)).await;
+    rig.pass(MINUTE);
+    flood(&rig, "new", CAP / 2, &limit(Algorithm::FixedWindow, 1000, MINUTE)).await;
+    assert_eq!(rig.store.metrics.counters_evicted.get(), 0);
+}
+
+#[tokio::test]
+async fn a_cap_of_one_still_limits_the_latest_client() {
+    let rig = Rig::capped(1);
+    for user in 0..20 {
+        assert_eq!(rig.admitted(5, &[&hit(&user.to_string(), limit(Algorithm::TokenBucket, 3, HOUR))]).await, 3);
+        assert_eq!(rig.store.health().counters, 1);
+    }
+}
+
+#[tokio::test]
+async fn a_sweep_drops_a_counter_once_it_is_unspent_and_no_sooner() {
+    for (algorithm, lifetime) in Algorithm::ALL.into_iter().zip([60, 120, 60, 12]) {
+        let rig = Rig::capped(CAP);
+        flood(&rig, "user", 100, &limit(algorithm, 5, MINUTE)).await;
+        for (time, counters) in [(lifetime * SECOND - 1, 100), (1, 0)] {
+            rig.pass(time);
+            rig.store.sweep();
+            assert_eq!(rig.store.health().counters, counters, "{algorithm:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn calls_that_spend_nothing_keep_nothing() {
+    let rig = Rig::capped(CAP);
+    for check in Algorithm::ALL.map(|algorithm| hit("ann", limit(algorithm, 5, MINUTE))) {
+        for call in [check.times(0), check.times(6), check.charge(Charge::Never), check.to(Action::Refund)] {
+            rig.read(&call).await;
+        }
+    }
+    assert_eq!(rig.store.health().counters, 0);
+}
+
+#[test]
+fn threads_that_name_counters_in_any_order_neither_deadlock_nor_overspend() {
+    let memory = &Rig::memory().store.memory;
+    let checks = Algorithm::ALL.map(|algorithm| hit("ann", limit(algorithm, 3000, HOUR)));
+    let race = |first: usize| {
+        let call: Vec<_> = checks.iter().cycle().skip(first).take(4).cloned().collect();
+        move || (0..1000).filter(|_| memory.apply(&call)[0].charged).count()
+    };
+    let admitted = std::thread::scope(|scope| {
+        [0, 1, 2, 3].map(|first| scope.spawn(race(first))).map(|thread| thread.join().unwrap())
+    });
+    assert_eq!(admitted.iter().sum::<usize>(), 3000);
+}

@@ -1,0 +1,123 @@
+//! The stores on a simulated clock, with real servers behind them.
+
+mod behaviour;
+mod cap;
+mod format;
+mod remembered;
+mod servers;
+mod twins;
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use self::servers::{PATIENCE, Server};
+use super::*;
+use crate::algorithm::{Algorithm, Calendar, Limit, Micros, Period, SECOND};
+use crate::clock::SimulatedTime;
+
+const MINUTE: Micros = 60 * SECOND;
+const HOUR: Micros = 60 * MINUTE;
+const DAY: Micros = 24 * HOUR;
+/// 2061-01-01T00:00:00Z. Keys expire by the server's real clock, so simulated times lie far ahead of it.
+const START: Micros = 2_871_763_200 * SECOND;
+
+/// A store, and the time that it goes by.
+struct Rig {
+    store: Store,
+    time: SimulatedTime,
+    server: Option<Server>,
+}
+
+impl Rig {
+    fn memory() -> Self {
+        Self::capped(DEFAULT_MAX_COUNTERS.get())
+    }
+
+    fn capped(max_counters: usize) -> Self {
+        let time = SimulatedTime::default();
+        time.set(START);
+        let max_counters = NonZeroUsize::new(max_counters).unwrap();
+        Self { store: Store::in_memory(max_counters, time.clock(), Arc::new(Metrics::new(100))), time, server: None }
+    }
+
+    async fn on(program: &str) -> Self {
+        Self::with(Server::start_with(program, &[]).await, |_| {}).await
+    }
+
+    async fn with(server: Server, adjust: impl FnOnce(&mut RemoteSettings)) -> Self {
+        let main = valkey::Settings::from(server.url().parse::<valkey::Address>().unwrap());
+        let mut settings = RemoteSettings { timeout: PATIENCE, ..main.into() };
+        adjust(&mut settings);
+        let Self { store, time, .. } = Self::memory();
+        let store = store.connect(settings, &Workers::only(tokio::runtime::Handle::current())).await;
+        servers::eventually("a connection", async || store.health().is_connected()).await;
+        Self { store, time, server: Some(server) }
+    }
+
+    fn server(&self) -> &Server {
+        self.server.as_ref().unwrap()
+    }
+
+    fn pass(&self, time: Micros) {
+        self.time.set(self.time.get() + time);
+    }
+
+    async fn apply(&self, checks: &[Check]) -> PerCheck<Reading> {
+        self.store.apply(checks, FailurePolicy::Error, None).await.unwrap().readings
+    }
+
+    async fn read(&self, check: &Check) -> Reading {
+        self.apply(std::slice::from_ref(check)).await[0]
+    }
+
+    async fn used(&self, check: &Check) -> u64 {
+        self.read(&check.charge(Charge::Never)).await.before
+    }
+
+    /// How many of `calls` calls, sent one after another, pass.
+    async fn admitted(&self, calls: usize, checks: &[&Check]) -> usize {
+        let (checks, mut admitted) = (checks.iter().copied().cloned().collect::<Vec<_>>(), 0);
+        for _ in 0..calls {
+            admitted += usize::from(!check::Tally::of(&checks, &self.apply(&checks).await).refused);
+        }
+        admitted
+    }
+}
+
+fn limit(algorithm: Algorithm, rate: u32, window: Micros) -> Limit {
+    Limit { algorithm, rate, capacity: rate, window, calendar: None }
+}
+
+fn monthly(rate: u32, zone: &str) -> Limit {
+    let calendar = Calendar { zone: jiff::tz::TimeZone::get(zone).unwrap(), period: Period::Month };
+    Limit { calendar: Some(Arc::new(calendar)), ..limit(Algorithm::FixedWindow, rate, 30 * DAY) }
+}
+
+/// One hit by a user, enforced, and charged if the call is allowed.
+fn hit(user: &str, limit: Limit) -> Check {
+    let subject = Subject::new(b"shop", [(&b"user"[..], Value::Own(user.as_bytes()))].into_iter());
+    let key = CounterKey::new(subject, MeterId::of(&limit));
+    Check { key, envoy_key: None, limit, hits: 1, action: Action::Take(Charge::IfAllowed), role: Role::Enforced }
+}
+
+impl Check {
+    fn times(&self, hits: u64) -> Self {
+        Self { hits, ..self.clone() }
+    }
+
+    fn to(&self, action: Action) -> Self {
+        Self { action, ..self.clone() }
+    }
+
+    fn charge(&self, charge: Charge) -> Self {
+        self.to(Action::Take(charge))
+    }
+
+    fn in_role(&self, role: Role) -> Self {
+        Self { role, ..self.clone() }
+    }
+
+    fn resized(&self, rate: u32) -> Self {
+        Self { limit: Limit { rate, capacity: rate, ..self.limit.clone() }, ..self.clone() }
+    }
+}
