@@ -33,3 +33,6 @@ pub use problem::{Origin, Problem, Problems};
 pub use rule::*;
 pub use schema::{overlay_schema, rules_schema};
 pub use set::{Domain, RuleSet};
+
+#[cfg(test)]
+mod tests;
