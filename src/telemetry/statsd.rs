@@ -70,7 +70,8 @@ impl Exporter {
         }
         let mut lines = Vec::new();
         for (name, total) in &totals {
-            if let growth @ 1.. = total.saturating_sub(self.sent.get(name).copied().unwrap_or(0)) {
+            // A series that was freed and has come back counts from zero again.
+            if let growth @ 1.. = self.sent.get(name).and_then(|sent| total.checked_sub(*sent)).unwrap_or(*total) {
                 lines.push(self.settings.line(name, growth, "c"));
             }
         }

@@ -2,4 +2,14 @@
 //!
 //! They share one test binary so that it links once. `scripts/test` installs the programs they run.
 
+mod connections;
+mod drain;
+mod helm;
+mod istio;
+mod logs;
+mod metrics;
+mod statsd;
 mod support;
+mod tls;
+mod traces;
+mod xds;

@@ -74,7 +74,7 @@ async fn dots_leave_one_intact_series_for_a_rule() {
     series.sort_unstable();
     // The reference writes the dots of an address as `_`, and Envoy Gateway's queries count on that.
     let expected = ["host_api.example.test", "network_192_0_2_0/24"];
-    assert_eq!(series, expected.map(|key| format!(r#"{{domain="shop",key1="{key}"}} 1"#)));
+    assert_eq!(series, expected.map(|key| format!(r#"{{domain="shop",key1="{key}",key2=""}} 1"#)));
 }
 
 #[tokio::test]

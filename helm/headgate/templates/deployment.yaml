@@ -1,9 +1,5 @@
 {{- include "headgate.validate" . }}
-{{- $volumes := include "headgate.volumes" . | fromYaml }}
-{{- $annotations := deepCopy .Values.podAnnotations }}
-{{- with .Values.overlay }}
-{{- $_ := set $annotations "checksum/overlay" (toYaml . | sha256sum) }}
-{{- end -}}
+{{- $volumes := include "headgate.volumes" . | fromYaml -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -21,7 +17,7 @@ spec:
     metadata:
       labels:
         {{- merge (include "headgate.labels" (list . "server") | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
-      {{- with $annotations }}
+      {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}

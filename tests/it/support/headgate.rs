@@ -77,9 +77,15 @@ impl Builder {
         self.folder.path()
     }
 
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(BINARY);
+        command.current_dir(&self.folder).env_clear().envs(&self.env).args(&self.args);
+        command
+    }
+
     /// Starts the process without waiting, for a server that should not come up, or not yet.
     pub fn spawn(&self) -> Process {
-        Process::spawn(Command::new(BINARY).current_dir(&self.folder).env_clear().envs(&self.env).args(&self.args))
+        Process::spawn(&mut self.command())
     }
 
     pub async fn start(self) -> Headgate {

@@ -1,10 +1,16 @@
 //! Starts the programs under test and talks to them.
 
 pub mod calls;
+pub mod certs;
 pub mod envoy;
+pub mod frames;
 pub mod headgate;
+pub mod mount;
 pub mod process;
+pub mod proxy;
+pub mod rules;
 pub mod valkey;
+pub mod xds;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
