@@ -9,6 +9,8 @@ mod istio;
 mod logs;
 mod metrics;
 mod statsd;
+mod check;
+mod explain;
 mod support;
 mod tls;
 mod traces;

@@ -57,19 +57,22 @@ fn stray_spaces() {
 
 #[test]
 fn entries_in_another_order() {
-    let cause = "The entries are in another order than the rules: `plan=free,user=a` would match `plan=free,user` (r.yaml:6).";
+    let cause =
+        "The entries are in another order than the rules: `plan=free,user=a` would match `plan=free,user` (r.yaml:6).";
     assert_cause("shop", "user=a,plan=free", cause);
 }
 
 #[test]
 fn too_deep() {
-    let cause = "The descriptor is too deep: `plan=free,user` (r.yaml:6) has no rules below it, so nothing takes `x=1`.";
+    let cause =
+        "The descriptor is too deep: `plan=free,user` (r.yaml:6) has no rules below it, so nothing takes `x=1`.";
     assert_cause("shop", "plan=free,user=a,x=1", cause);
 }
 
 #[test]
 fn too_shallow() {
-    let cause = "The descriptor is too shallow: `plan=free` (r.yaml:3) has no limit, and the rules below it need `user`.";
+    let cause =
+        "The descriptor is too shallow: `plan=free` (r.yaml:3) has no limit, and the rules below it need `user`.";
     assert_cause("shop", "plan=free", cause);
 }
 

@@ -218,7 +218,9 @@ fn files_share_a_domain_only_when_merging_and_without_clashes() {
 
 #[test]
 fn input_past_the_limits_is_refused_by_name() {
-    let nested = |levels: usize| format!("domain: d\ndescriptors: {}[]{}", "[{key: a, descriptors: ".repeat(levels), "}]".repeat(levels));
+    let nested = |levels: usize| {
+        format!("domain: d\ndescriptors: {}[]{}", "[{key: a, descriptors: ".repeat(levels), "}]".repeat(levels))
+    };
     assert_eq!(load(&nested(32)).rules.rules().len(), 32);
     assert_has(&rejection(&nested(33)), "more than 32 levels");
     assert_has(&rejection(&nested(100)), "more than 128 deep");

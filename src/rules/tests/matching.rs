@@ -67,7 +67,8 @@ fn a_regex_takes_whole_values_whatever_their_bytes() {
 
 #[test]
 fn each_entry_goes_one_level_down_and_never_back() {
-    let rules = ["key: a, value: x*, share_threshold: true, descriptors: [{key: b}]", "key: a, descriptors: [{key: c}]"];
+    let rules =
+        ["key: a, value: x*, share_threshold: true, descriptors: [{key: b}]", "key: a, descriptors: [{key: c}]"];
     let rules = load(&file(&rules)).rules;
     assert_eq!(reached(&rules, &[("a", b"x"), ("b", b"\xff")]), "a=x*,b");
     assert_eq!(reached(&rules, &[("a", b"y"), ("c", b"1")]), "a,c");

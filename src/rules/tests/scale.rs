@@ -19,7 +19,8 @@ fn address(index: u32) -> Ipv4Addr {
 fn matching_among_100_000_rules_costs_under_twice_what_100_do() {
     for (field, suffix) in [("value", ""), ("cidr", "/24")] {
         let sets = [100, 100_000].map(|count| {
-            let rules: Vec<_> = (0..count).map(|index| format!("key: a, {field}: {}{suffix}", address(index))).collect();
+            let rules: Vec<_> =
+                (0..count).map(|index| format!("key: a, {field}: {}{suffix}", address(index))).collect();
             let values: Vec<_> = (0..100).map(|index| address(index * (count / 100)).to_string()).collect();
             (load(&file(&rules)).rules, values)
         });
