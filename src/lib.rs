@@ -1,1 +1,46 @@
-//! x
+//! Headgate decides whether a call may go ahead. This crate is its server, and the same limiter as a library.
+//!
+//! ```
+//! use headgate::{Limiter, Request, Rules};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), headgate::Error> {
+//! let rules = Rules::parse(
+//!     "domain: mail
+//! descriptors:
+//!   - key: user
+//!     rate_limit: {algorithm: sliding_log, requests_per_unit: 1, unit: hour}",
+//! )?;
+//! let limiter = Limiter::in_memory(rules);
+//! let request = Request::new("mail").descriptor([("user", "42")]);
+//!
+//! assert!(limiter.check(&request).await?.allowed);
+//! let second = limiter.check(&request).await?;
+//! assert!(!second.allowed && second.retry_after.is_some());
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`Limiter::connect`] counts in Valkey or Redis instead, sharing counters with every Headgate that uses it.
+
+mod algorithm;
+mod cli;
+mod clock;
+mod embed;
+mod limiter;
+mod policy;
+mod rules;
+mod secret;
+mod server;
+mod source;
+mod store;
+mod telemetry;
+mod tls;
+mod wire;
+mod workers;
+
+/// The binary's entry point. It is not part of the library's API.
+#[doc(hidden)]
+pub use self::cli::main;
+pub use self::embed::{Decision, Error, Limit, Limiter, Request, Rules};
+pub use self::policy::FailurePolicy;

@@ -7,6 +7,7 @@ mod overrides;
 mod plan;
 mod record;
 mod samples;
+mod visit;
 mod waiting;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ pub use self::call::{Call, Cost, Descriptor, Invalid, MAX_DESCRIPTORS, MAX_ENTRI
 pub use self::decision::{Decision, Finding, Standing, Status, Verdict};
 use self::plan::{Plan, Purpose};
 pub use self::samples::{RefusedClient, Samples};
+pub use self::visit::{Visit, parse_address};
 use self::waiting::Queues;
 use crate::policy::FailurePolicy;
 use crate::rules::RuleSet;

@@ -84,6 +84,7 @@ impl Limiter {
                 }
             }
         };
+        drop(planned);
         let Some(ticket) = ticket else { return self.ask(call, Purpose::Attempt, deadline).await };
 
         // The turn is asked for before anything is awaited, which keeps the order of arrival.

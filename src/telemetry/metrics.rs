@@ -84,10 +84,19 @@ struct MethodMetrics {
 }
 
 impl Method {
-    const ALL: [Self; 4] = [Self::ShouldRateLimit, Self::Check, Self::Usage, Self::Reset];
+    pub const ALL: [Self; 4] = [Self::ShouldRateLimit, Self::Check, Self::Usage, Self::Reset];
 
-    pub fn name(self) -> &'static str {
-        ["ShouldRateLimit", "Check", "Usage", "Reset"][self as usize]
+    pub fn full_name(self) -> &'static str {
+        match self {
+            Self::ShouldRateLimit => "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit",
+            Self::Check => "headgate.v1.Limiter/Check",
+            Self::Usage => "headgate.v1.Limiter/Usage",
+            Self::Reset => "headgate.v1.Limiter/Reset",
+        }
+    }
+
+    fn name(self) -> &'static str {
+        self.full_name().rsplit('/').next().unwrap_or_default()
     }
 }
 

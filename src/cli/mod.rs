@@ -1,0 +1,73 @@
+//! The command line.
+
+mod check;
+mod explain;
+mod remote;
+mod replay;
+mod schema;
+mod serve;
+mod test;
+mod value;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+const EXIT_CODES: &str = "Exit codes: 0 all is well; 1 the answer is no (bad rules, a miss, a refusal, a failed \
+                          expectation); 2 the command could not run.";
+
+/// A rate-limit decision service. With no command, it serves.
+#[derive(Parser)]
+#[command(name = "headgate", version, args_conflicts_with_subcommands = true, after_help = EXIT_CODES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    serve: serve::Args,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer ShouldRateLimit and the other APIs
+    Serve(Box<serve::Args>),
+    /// Check rule files, and print every error and warning
+    Check(check::Args),
+    /// Show which rule a descriptor matches, or why none does
+    Explain(explain::Args),
+    /// Print the JSON Schema of rule files, for editors
+    Schema(schema::Args),
+    /// Run a file of expectations against rules, on a simulated clock
+    Test(test::Args),
+    /// Run an access log through rules, and report who would have been refused
+    Replay(replay::Args),
+    /// Ask a running server whether a call may go ahead, and charge it
+    Ask(remote::AskArgs),
+    /// Show what is used and left of a descriptor's limits on a running server
+    Usage(remote::UsageArgs),
+    /// Clear a descriptor's counters on a running server
+    Reset(remote::ResetArgs),
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let Cli { command, serve } = Cli::parse();
+    let ran = match command.unwrap_or(Command::Serve(serve.into())) {
+        Command::Serve(args) => serve::run(*args),
+        Command::Check(args) => check::run(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Schema(args) => schema::run(args),
+        Command::Test(args) => test::run(args),
+        Command::Replay(args) => replay::run(args),
+        Command::Ask(args) => remote::ask(args),
+        Command::Usage(args) => remote::usage(args),
+        Command::Reset(args) => remote::reset(args),
+    };
+    ran.unwrap_or_else(|error| {
+        if error.downcast_ref().is_none_or(|error: &io::Error| error.kind() != io::ErrorKind::BrokenPipe) {
+            let _ = writeln!(io::stderr(), "headgate: {error:#}");
+        }
+        ExitCode::from(2)
+    })
+}

@@ -1,0 +1,129 @@
+//! The gRPC listener's connections: TLS, HTTP/2, and their end.
+
+mod certificates;
+mod stock;
+mod unary;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::{sleep, timeout};
+
+use self::certificates::Certificates;
+use self::stock::Stock;
+use super::GrpcSettings;
+use super::app::App;
+use super::authority::Mender;
+use super::body::READ_TIMEOUT;
+use super::listener::Socket;
+
+const MAX_STREAMS: u32 = 4096;
+const WINDOW: u32 = 1 << 20;
+const MAX_HEADER_BYTES: u32 = 64 << 10;
+/// After a pause, Envoy has timed out and reset every call that it sent meanwhile. h2 takes 20 for an attack.
+const MAX_EARLY_RESETS: usize = 16_384;
+/// How often health and certificates are looked at.
+const TICK: Duration = Duration::from_millis(500);
+
+pub struct Service {
+    app: Arc<App>,
+    settings: GrpcSettings,
+    certificates: Option<Certificates>,
+    stock: Stock,
+}
+
+impl Service {
+    pub async fn new(app: Arc<App>, settings: GrpcSettings) -> anyhow::Result<Arc<Self>> {
+        let certificates = settings.tls.clone().map(Certificates::load).transpose()?;
+        Ok(Arc::new(Self { app, settings, certificates, stock: Stock::new()? }))
+    }
+
+    pub async fn report_health(&self) {
+        self.stock.report(!self.app.draining.is_cancelled(), self.app.ailment().is_none()).await;
+    }
+
+    /// Never returns.
+    pub async fn keep_current(&self) {
+        loop {
+            sleep(TICK).await;
+            self.report_health().await;
+            self.certificates.iter().for_each(Certificates::refresh);
+        }
+    }
+
+    pub async fn serve(self: Arc<Self>, socket: Socket) -> anyhow::Result<()> {
+        match socket {
+            Socket::Tcp(stream, _) => self.secure(TcpStream::from_std(stream)?).await,
+            Socket::Unix(stream) => self.secure(UnixStream::from_std(stream)?).await,
+        }
+    }
+
+    async fn secure(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin) -> anyhow::Result<()> {
+        let Some(certificates) = &self.certificates else { return self.converse(stream).await };
+        let handshake = timeout(READ_TIMEOUT, certificates.accept(stream));
+        let Some(stream) = self.app.stop.run_until_cancelled(handshake).await else { return Ok(()) };
+        self.converse(stream??).await
+    }
+
+    async fn converse(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin) -> anyhow::Result<()> {
+        let handshake = h2::server::Builder::new()
+            .max_concurrent_streams(MAX_STREAMS)
+            .initial_window_size(WINDOW)
+            .initial_connection_window_size(4 * WINDOW)
+            .max_header_list_size(MAX_HEADER_BYTES)
+            .max_pending_accept_reset_streams(MAX_EARLY_RESETS)
+            .handshake::<_, Bytes>(Mender::new(stream));
+        let mut connection = timeout(READ_TIMEOUT, handshake).await??;
+
+        let age = self.settings.max_connection_age.mul_f64(0.9 + 0.2 * fastrand::f64());
+        let mut retirement = pin!(self.app.stop.run_until_cancelled(unless_zero(age)));
+        loop {
+            tokio::select! {
+                biased;
+                call = connection.accept() => match call {
+                    Some(call) => self.dispatch(call?),
+                    None => return Ok(()),
+                },
+                _ = &mut retirement => break,
+            }
+        }
+
+        // A first GOAWAY spares the calls in flight, and a second follows once the peer has seen it.
+        connection.graceful_shutdown();
+        let finish = async {
+            while let Some(call) = connection.accept().await {
+                self.dispatch(call?);
+            }
+            Ok(())
+        };
+        tokio::select! {
+            finished = finish => finished,
+            () = unless_zero(self.settings.max_connection_age_grace) => Ok(()),
+        }
+    }
+
+    fn dispatch(&self, (request, respond): (unary::Request, unary::Respond)) {
+        match unary::method(&request) {
+            Some(method) => unary::spawn(self.app.clone(), method, request, respond),
+            None => self.stock.spawn(request, respond, self.app.stop.clone()),
+        }
+    }
+}
+
+async fn unless_zero(duration: Duration) {
+    if duration.is_zero() { std::future::pending().await } else { sleep(duration).await }
+}
+
+/// Gives each chunk's room in the flow-control window back as it is read.
+fn chunks(mut body: h2::RecvStream) -> impl futures_util::Stream<Item = Result<Bytes, h2::Error>> {
+    futures_util::stream::poll_fn(move |context| {
+        body.poll_data(context).map_ok(|chunk| {
+            let _ = body.flow_control().release_capacity(chunk.len());
+            chunk
+        })
+    })
+}

@@ -1,0 +1,64 @@
+//! Puts delivered rules into force.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::app::{App, now_ms};
+use crate::rules::Loaded;
+
+const MAX_WARNINGS: usize = 100;
+/// Old rules are held this long, so that freeing them does not fall to a worker's last call.
+const RETIREMENT: Duration = Duration::from_millis(500);
+
+/// A receiver for a source's deliveries, and word of the first rules: good ones, or bad ones if they are fatal.
+pub fn receiver(
+    app: Arc<App>,
+    first_error_is_fatal: bool,
+) -> (impl Fn(anyhow::Result<Loaded>) + Send + Sync + 'static, oneshot::Receiver<anyhow::Result<()>>) {
+    let (first, word) = oneshot::channel();
+    let first = Mutex::new(Some(first));
+    let deliver = move |delivery: anyhow::Result<Loaded>| {
+        let outcome = match delivery {
+            Ok(loaded) => {
+                accept(&app, loaded);
+                Ok(())
+            }
+            Err(error) if first_error_is_fatal && first.lock().is_some() => Err(error),
+            Err(error) => return refuse(&app, &error),
+        };
+        if let Some(first) = first.lock().take() {
+            let _ = first.send(outcome);
+        }
+    };
+    (deliver, word)
+}
+
+fn accept(app: &App, Loaded { rules, warnings }: Loaded) {
+    let (count, domains, now) = (rules.rules().len(), rules.domain_count(), now_ms());
+    let shown: Vec<_> = warnings.iter().take(MAX_WARNINGS).map(|warning| warning.brief()).collect();
+    shown.iter().for_each(|warning| tracing::warn!("{warning}"));
+    if let Some(old) = app.limiter.install(rules) {
+        std::thread::spawn(move || {
+            std::thread::sleep(RETIREMENT);
+            drop(old);
+        });
+    }
+    app.metrics.good_loads.inc();
+    app.metrics.rules.set(count as i64);
+    app.metrics.last_load_ok.set(1);
+    app.metrics.last_load_time.set((now / 1000) as i64);
+    tracing::info!(rules = count, domains, warnings = warnings.len(), "loaded rules");
+    let mut load = app.load.lock();
+    (load.generation, load.loaded_ms, load.error, load.warnings) = (load.generation + 1, Some(now), None, shown);
+}
+
+fn refuse(app: &App, error: &anyhow::Error) {
+    let cause = format!("{error:#}");
+    app.metrics.bad_loads.inc();
+    app.metrics.last_load_ok.set(0);
+    tracing::error!(cause, "refused new rules, and kept those in force");
+    app.load.lock().error = Some(cause);
+}

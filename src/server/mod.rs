@@ -1,0 +1,172 @@
+//! The service: its listeners, and its life from the first rules to the drain.
+
+mod app;
+mod authority;
+mod body;
+mod console;
+mod grpc;
+mod http;
+mod listener;
+mod loads;
+mod rls;
+mod settings;
+mod v1;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::Notify;
+use tokio::time::{interval, sleep, timeout};
+
+use self::app::App;
+use self::listener::Listener;
+pub use self::settings::{ApiSettings, GrpcSettings, HostAndPort, Settings};
+use crate::source::{self, Source};
+use crate::telemetry::statsd::Exporter;
+use crate::workers::Workers;
+
+/// Long enough for Kubernetes and Envoy to see that a replica is unhealthy.
+const DRAIN_DELAY: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
+
+/// Serves until told to stop. This thread accepts connections and loads rules, and the workers take the calls.
+pub fn run(settings: Settings) -> anyhow::Result<()> {
+    let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = control.block_on(serve(settings));
+    control.shutdown_background();
+    served
+}
+
+async fn serve(settings: Settings) -> anyhow::Result<()> {
+    let reload = Arc::new(Notify::new());
+    let mut signals = Signals::new(reload.clone())?;
+    let workers = Workers::start(settings.threads.get()).context("cannot start the worker threads")?;
+    let app = Arc::new(App::new(&settings, &workers).await?);
+    let grpc = grpc::Service::new(app.clone(), settings.grpc.clone()).await?;
+    let mut exporter = settings.statsd.clone().map(|statsd| Exporter::new(statsd, app.metrics.clone()));
+
+    // A management server can correct itself, but nobody is watching a file at start-up.
+    let is_fatal = matches!(settings.source, Source::Files { .. }) && !settings.start_without_rules;
+    let (deliver, first_rules) = loads::receiver(app.clone(), is_fatal);
+    let watching = source::watch(settings.source.clone(), settings.source_options.clone(), reload, deliver);
+    let exporting = async {
+        if let Some(exporter) = &mut exporter {
+            exporter.run().await;
+        }
+        std::future::pending().await
+    };
+    let serving = async {
+        if !settings.start_without_rules {
+            tokio::select! {
+                loaded = first_rules => loaded??,
+                _ = signals.stop() => return Ok(()),
+            }
+        }
+        grpc.report_health().await;
+        listen(&app, &grpc, &settings, &workers).await?;
+        let delay = signals.stop().await;
+        drain(&app, &grpc, settings.drain_delay.unwrap_or(delay), settings.drain_timeout, &mut signals).await;
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        served = serving => served?,
+        Err(error) = watching => return Err(error),
+        () = exporting => {}
+        () = prune_series(&app) => {}
+        () = grpc.keep_current() => {}
+    }
+
+    if let Some(exporter) = &mut exporter {
+        let _ = timeout(FLUSH_TIMEOUT, exporter.flush()).await;
+    }
+    let flush_traces = tokio::task::spawn_blocking(move || app.tracer.iter().for_each(|tracer| tracer.shutdown()));
+    let _ = timeout(FLUSH_TIMEOUT, flush_traces).await;
+    Ok(())
+}
+
+/// Binds every port before it serves any, so that a clash ends the process before a call is taken.
+async fn listen(app: &Arc<App>, grpc: &Arc<grpc::Service>, settings: &Settings, workers: &Workers) -> anyhow::Result<()> {
+    let for_grpc = match &settings.grpc.unix_socket {
+        Some(path) => Listener::unix(path)?,
+        None => Listener::tcp(&settings.grpc.address).await.context("gRPC")?,
+    };
+    let mut for_http = vec![(Listener::tcp(&settings.http).await.context("HTTP")?, http::public(app.clone()))];
+    tracing::info!(target: "listening", grpc = %for_grpc, "listening");
+    tracing::info!(target: "listening", http = %for_http[0].0, "listening");
+    if let Some((address, path)) = &settings.prometheus {
+        let listener = Listener::tcp(address).await.context("PROMETHEUS_ADDR")?;
+        tracing::info!(target: "listening", metrics = %listener, "listening");
+        for_http.push((listener, http::metrics_alone(app.clone(), path.clone())));
+    }
+    match Listener::tcp(&settings.debug).await {
+        Ok(listener) => {
+            tracing::info!(target: "listening", debug = %listener, "listening");
+            let routes = console::routes(app.clone(), listener.is_loopback());
+            for_http.push((listener, routes));
+        }
+        Err(error) => tracing::warn!(cause = format!("{error:#}"), "running without the console"),
+    }
+
+    let grpc = grpc.clone();
+    for_grpc.deal(app, workers, move |socket| grpc.clone().serve(socket));
+    for (listener, routes) in for_http {
+        let stop = app.stop.clone();
+        listener.deal(app, workers, move |socket| http::serve(socket, routes.clone(), stop.clone()));
+    }
+    Ok(())
+}
+
+/// A second signal skips what is left of a step.
+async fn drain(app: &App, grpc: &grpc::Service, delay: Duration, limit: Duration, signals: &mut Signals) {
+    tracing::info!(?delay, "draining");
+    app.draining.cancel();
+    grpc.report_health().await;
+    tokio::select! {
+        () = sleep(delay) => {}
+        _ = signals.stop() => {}
+    }
+    app.limiter.release_waiters();
+    app.stop.cancel();
+    app.connections.close();
+    tokio::select! {
+        () = app.connections.wait() => {}
+        () = sleep(limit) => tracing::warn!(connections = app.connections.len(), "the drain timed out"),
+        _ = signals.stop() => {}
+    }
+}
+
+async fn prune_series(app: &App) {
+    let mut ticks = interval(PRUNE_INTERVAL);
+    loop {
+        ticks.tick().await;
+        app.metrics.series.prune();
+    }
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn new(reload: Arc<Notify>) -> std::io::Result<Self> {
+        let mut hangup = signal(SignalKind::hangup())?;
+        tokio::spawn(async move {
+            while hangup.recv().await.is_some() {
+                reload.notify_one();
+            }
+        });
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    /// Waits for a signal to stop, and gives the drain delay that goes with it.
+    async fn stop(&mut self) -> Duration {
+        tokio::select! {
+            _ = self.terminate.recv() => DRAIN_DELAY,
+            _ = self.interrupt.recv() => Duration::ZERO,
+        }
+    }
+}
