@@ -1,0 +1,175 @@
+//! The library's API: the limiter, inside another program.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::clock::Clock;
+use crate::limiter::{self, Call, Descriptor};
+use crate::policy::FailurePolicy;
+use crate::rules::Loaded;
+use crate::source;
+use crate::store::{DEFAULT_MAX_COUNTERS, Store, valkey};
+use crate::telemetry::Metrics;
+use crate::workers::Workers;
+
+/// Rules that have been checked, in the format of Headgate's rule files.
+pub struct Rules(Loaded);
+
+/// Decides on requests. Clones share their rules and counters.
+#[derive(Clone)]
+pub struct Limiter(Arc<limiter::Limiter>);
+
+/// A call that wants to go ahead.
+#[derive(Clone, Debug)]
+pub struct Request {
+    domain: String,
+    descriptors: Vec<Vec<(Vec<u8>, Vec<u8>)>>,
+    cost: u32,
+    max_wait: Duration,
+}
+
+/// The verdict on a request. A refusal is a decision, not an error.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Decision {
+    /// The call may go ahead.
+    pub allowed: bool,
+    /// The store did not answer, so the [`FailurePolicy`] did.
+    pub degraded: bool,
+    /// If a limit refused the call, how long until it would pass. A `deny` rule gives no time.
+    pub retry_after: Option<Duration>,
+    /// Every limit that the call met.
+    pub limits: Vec<Limit>,
+}
+
+/// Where one limit stands.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Limit {
+    /// Its `name`, or else the path of its rule.
+    pub name: String,
+    /// The most that can be spent at once.
+    pub size: u32,
+    /// What is left.
+    pub remaining: u32,
+    /// The end of a fixed window. For the others: if over, when the call would pass; else when full.
+    pub reset: Duration,
+    /// The call does not fit in it.
+    pub over: bool,
+}
+
+/// What went wrong. Each holds a message that names the cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The rules cannot be read, or have errors.
+    #[error("{0}")]
+    Rules(String),
+    /// The store's URL or the request is malformed.
+    #[error("{0}")]
+    Invalid(String),
+    /// The store gave no answer, under [`FailurePolicy::Error`].
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl Rules {
+    /// Reads rules from YAML text.
+    pub fn parse(yaml: &str) -> Result<Self, Error> {
+        crate::rules::RuleSet::parse("rules", yaml).map(Self).map_err(|problems| Error::Rules(problems.to_string()))
+    }
+
+    /// Reads a rule file, or every file in a folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let loaded = source::load_files(path.as_ref(), &source::Options::default());
+        loaded.map(Self).map_err(|error| Error::Rules(format!("{error:#}")))
+    }
+
+    /// What loaded but is probably a mistake, each with its file and line.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.0.warnings.iter().map(|warning| warning.brief())
+    }
+}
+
+impl Limiter {
+    /// Counts in this process, in at most two million counters.
+    pub fn in_memory(rules: Rules) -> Self {
+        let metrics = Arc::new(Metrics::default());
+        Self::new(rules, memory(&metrics), FailurePolicy::default(), metrics)
+    }
+
+    /// Counts in Valkey or Redis, at a URL such as `--store` takes. The store need not be up yet.
+    ///
+    /// Its connections run on the Tokio runtime that calls this.
+    pub async fn connect(rules: Rules, url: &str, on_failure: FailurePolicy) -> Result<Self, Error> {
+        let address: valkey::Address = url.parse().map_err(|error| Error::Invalid(format!("the store's URL: {error:#}")))?;
+        let (metrics, workers) = (Arc::new(Metrics::default()), Workers::only(tokio::runtime::Handle::current()));
+        let store = memory(&metrics).connect(valkey::Settings::from(address).into(), &workers).await;
+        Ok(Self::new(rules, store, on_failure, metrics))
+    }
+
+    fn new(rules: Rules, store: Store, on_store_failure: FailurePolicy, metrics: Arc<Metrics>) -> Self {
+        let settings = limiter::Settings { on_store_failure, ..limiter::Settings::default() };
+        let limiter = Self(Arc::new(limiter::Limiter::new(store, settings, metrics)));
+        limiter.set_rules(rules);
+        limiter
+    }
+
+    /// Replaces the rules, keeping what was spent.
+    pub fn set_rules(&self, rules: Rules) {
+        self.0.install(rules.0.rules);
+    }
+
+    /// Spends the request's cost from every limit that its descriptors match.
+    pub async fn check(&self, request: &Request) -> Result<Decision, Error> {
+        let descriptors = request.descriptors.iter().map(|entries| {
+            Descriptor::new(entries.iter().map(|(key, value)| (key, value)), request.cost.into())
+        });
+        let call = Call { domain: request.domain.as_bytes(), descriptors: descriptors.collect() };
+        let decision = self.0.decide_within(&call, request.max_wait, None).await.map_err(|error| match error {
+            limiter::Error::Invalid(_) => Error::Invalid(error.to_string()),
+            limiter::Error::NoRules | limiter::Error::Store(_) => Error::Unavailable(error.to_string()),
+        })?;
+        let limits = decision.standings.iter().map(|standing| Limit {
+            name: decision.name(standing),
+            size: standing.reading.capacity,
+            remaining: standing.remaining(),
+            reset: Duration::from_micros(standing.reading.reset),
+            over: standing.reading.over,
+        });
+        Ok(Decision {
+            allowed: decision.verdict.allows(),
+            degraded: decision.degraded,
+            retry_after: decision.retry_after().map(Duration::from_micros),
+            limits: limits.collect(),
+        })
+    }
+}
+
+impl Request {
+    /// A request with no descriptors yet, that costs 1.
+    pub fn new(domain: impl Into<String>) -> Self {
+        Self { domain: domain.into(), descriptors: Vec::new(), cost: 1, max_wait: Duration::ZERO }
+    }
+
+    /// Adds one path down the rules, as keys and values.
+    pub fn descriptor<K: AsRef<[u8]>, V: AsRef<[u8]>>(mut self, entries: impl IntoIterator<Item = (K, V)>) -> Self {
+        self.descriptors.push(entries.into_iter().map(|(key, value)| (key.as_ref().into(), value.as_ref().into())).collect());
+        self
+    }
+
+    /// The hits to spend. Zero only asks whether a limit is overspent.
+    pub fn cost(self, cost: u32) -> Self {
+        Self { cost, ..self }
+    }
+
+    /// Holds the call until it fits, for at most this long and at most ten minutes, instead of refusing it.
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait, ..self }
+    }
+}
+
+fn memory(metrics: &Arc<Metrics>) -> Store {
+    Store::in_memory(DEFAULT_MAX_COUNTERS, Clock::System, metrics.clone())
+}

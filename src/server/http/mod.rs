@@ -1,0 +1,91 @@
+//! The HTTP port: its connections and its routes.
+
+mod api;
+mod gate;
+mod openapi;
+mod reply;
+mod rls_json;
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, get, post};
+use http::header::CONTENT_TYPE;
+use http::{StatusCode, Uri};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
+
+pub use self::reply::{Input, Problem};
+use super::app::App;
+use super::body::READ_TIMEOUT;
+use super::listener::Socket;
+
+/// A proxy may pass on all of its client's headers.
+const MAX_HEADERS: usize = 1000;
+
+/// The address at the other end of the connection.
+#[derive(Clone, Copy)]
+struct Peer(std::net::IpAddr);
+
+pub fn public(app: Arc<App>) -> Router {
+    Router::new()
+        .route("/healthcheck", any(healthcheck))
+        .route("/metrics", get(metrics))
+        .route("/json", any(rls_json::decide))
+        .route("/v1/check", post(api::check))
+        .route("/v1/usage", post(api::usage))
+        .route("/v1/reset", post(api::reset))
+        .route("/v1/gate/{domain}", any(gate::ask))
+        .route("/openapi.json", get(openapi::document))
+        .method_not_allowed_fallback(async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "wrong method: see `Allow`"))
+        .fallback(async || Problem::new(StatusCode::NOT_FOUND, "no such path: see /openapi.json"))
+        .with_state(app)
+}
+
+pub fn metrics_alone(app: Arc<App>, path: String) -> Router {
+    // Not a route, since axum would read a pattern into the operator's path.
+    let only = async move |app: State<Arc<App>>, uri: Uri| match uri.path() == path {
+        true => metrics(app).await,
+        false => StatusCode::NOT_FOUND.into_response(),
+    };
+    Router::new().fallback(move |app, uri| {
+        let only = only.clone();
+        async move { only(app, uri).await }
+    }).with_state(app)
+}
+
+pub async fn serve(socket: Socket, routes: Router, stop: CancellationToken) -> anyhow::Result<()> {
+    let Socket::Tcp(stream, peer) = socket else { anyhow::bail!("HTTP is served over TCP alone") };
+    let service = hyper::service::service_fn(move |mut request: Request<hyper::body::Incoming>| {
+        request.extensions_mut().insert(Peer(peer.ip().to_canonical()));
+        routes.clone().oneshot(request)
+    });
+    let mut builder = http1::Builder::new();
+    // The wait for a head starts when the last answer ends, so it closes idle connections too.
+    builder.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_headers(MAX_HEADERS);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(tokio::net::TcpStream::from_std(stream)?), service));
+    if let Some(ended) = stop.run_until_cancelled(connection.as_mut()).await {
+        return Ok(ended?);
+    }
+    connection.as_mut().graceful_shutdown();
+    Ok(connection.await?)
+}
+
+/// Runs work that grows with the rules or the series on another thread, so that calls do not wait for it.
+pub async fn aside<T: IntoResponse>(work: impl FnOnce() -> T + Send + 'static) -> Response {
+    let done = tokio::task::spawn_blocking(move || work().into_response()).await;
+    done.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+}
+
+async fn healthcheck(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
+    app.ailment().map_or((StatusCode::OK, "OK"), |ailment| (StatusCode::INTERNAL_SERVER_ERROR, ailment))
+}
+
+async fn metrics(State(app): State<Arc<App>>) -> Response {
+    aside(move || ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], app.scrape())).await
+}

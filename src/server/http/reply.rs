@@ -1,0 +1,106 @@
+//! How JSON comes in, and how decisions and errors go out.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{FromRequest, Request};
+use axum::response::{IntoResponse, Response};
+use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderValue, StatusCode};
+use http_body::Body;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::algorithm::SECOND;
+use crate::limiter::{self, Decision, Verdict};
+use crate::server::app::App;
+use crate::server::body::{BodyError, MAX_BODY};
+use crate::server::v1;
+
+/// Why a request got no decision.
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct Problem {
+    #[serde(skip)]
+    pub status: StatusCode,
+    /// The cause, in words.
+    message: String,
+}
+
+/// A JSON body, whatever its `Content-Type`.
+pub struct Input<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for Input<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Problem> {
+        let body = request.into_body();
+        if body.size_hint().lower() > MAX_BODY as u64 {
+            return Err(BodyError::TooLarge.into());
+        }
+        let bytes = app.bodies.read(body.into_data_stream(), MAX_BODY).await?;
+        let parsed = Json::from_bytes(&bytes).map_err(|error| Problem::new(StatusCode::BAD_REQUEST, error.body_text()));
+        parsed.map(|Json(input)| Self(input))
+    }
+}
+
+/// The status, rate limit headers and body that stand for a decision.
+pub fn verdict(decision: &Decision, refusal: StatusCode) -> Response {
+    let status = match decision.verdict {
+        Verdict::Allowed | Verdict::Shadowed => StatusCode::OK,
+        Verdict::Refused => refusal,
+        Verdict::Denied => StatusCode::FORBIDDEN,
+    };
+    let mut response = (status, Json(v1::answer(decision))).into_response();
+    let headers = response.headers_mut();
+    if let Some(standing) = decision.tightest().filter(|_| decision.verdict != Verdict::Denied) {
+        headers.insert("x-ratelimit-limit", standing.reading.capacity.into());
+        headers.insert("x-ratelimit-remaining", standing.remaining().into());
+        headers.insert("x-ratelimit-reset", standing.reading.reset.div_ceil(SECOND).into());
+    }
+    headers.extend(decision.retry_after().map(|wait| (RETRY_AFTER, wait.div_ceil(SECOND).into())));
+    response
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, cause: impl Display) -> Self {
+        Self { status, message: cause.to_string() }
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let challenge = (self.status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))]);
+        (self.status, challenge, Json(self)).into_response()
+    }
+}
+
+impl From<limiter::Error> for Problem {
+    fn from(error: limiter::Error) -> Self {
+        match error {
+            limiter::Error::Invalid(_) => Self::new(StatusCode::BAD_REQUEST, error),
+            limiter::Error::NoRules | limiter::Error::Store(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+        }
+    }
+}
+
+impl From<BodyError> for Problem {
+    fn from(error: BodyError) -> Self {
+        let status = match error {
+            BodyError::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            BodyError::TooSlow => StatusCode::REQUEST_TIMEOUT,
+            BodyError::Busy => StatusCode::SERVICE_UNAVAILABLE,
+            BodyError::Broken => StatusCode::BAD_REQUEST,
+        };
+        Self::new(status, error)
+    }
+}
+
+impl From<v1::Unauthorized> for Problem {
+    fn from(error: v1::Unauthorized) -> Self {
+        match error {
+            v1::Unauthorized::Off => Self::new(StatusCode::FORBIDDEN, error),
+            v1::Unauthorized::WrongToken => Self::new(StatusCode::UNAUTHORIZED, error),
+        }
+    }
+}
