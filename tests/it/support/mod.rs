@@ -1,6 +1,12 @@
 //! Starts the programs under test and talks to them.
 
 pub mod calls;
+pub mod stores;
+pub mod sentinel;
+pub mod relay;
+pub mod load;
+pub mod cluster;
+pub mod browser;
 pub mod certs;
 pub mod envoy;
 pub mod frames;
