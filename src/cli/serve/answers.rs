@@ -1,0 +1,96 @@
+//! What callers are told, and who may call.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use ipnet::IpNet;
+
+use crate::cli::value;
+use crate::limiter::{self, KeyFormat};
+use crate::policy::FailurePolicy;
+use crate::server::ApiSettings;
+
+type Networks = Vec<IpNet>;
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Answers")]
+pub struct Args {
+    /// Count and report, but refuse nothing
+    #[arg(long, env = "SHADOW_MODE")]
+    shadow_mode: bool,
+    /// Refuse a call only when all of its descriptors are over their limits
+    #[arg(long, env = "QUOTA_MODE")]
+    quota_mode: bool,
+    /// Do not charge a plain fixed window for a refused call
+    #[arg(long, env = "STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")]
+    stop_cache_key_increment_when_overlimit: bool,
+    /// Add dynamic metadata to answers for Envoy
+    #[arg(long, env = "RESPONSE_DYNAMIC_METADATA")]
+    response_dynamic_metadata: bool,
+    /// Ask Envoy to add the three headers below to its response
+    #[arg(long, env = "LIMIT_RESPONSE_HEADERS_ENABLED")]
+    limit_response_headers_enabled: bool,
+    /// The header for the limit
+    #[arg(long, env = "LIMIT_LIMIT_HEADER", value_name = "NAME", default_value = "RateLimit-Limit")]
+    #[arg(value_parser = header_name)]
+    limit_limit_header: String,
+    /// The header for what is left
+    #[arg(long, env = "LIMIT_REMAINING_HEADER", value_name = "NAME", default_value = "RateLimit-Remaining")]
+    #[arg(value_parser = header_name)]
+    limit_remaining_header: String,
+    /// The header for the seconds until reset
+    #[arg(long, env = "LIMIT_RESET_HEADER", value_name = "NAME", default_value = "RateLimit-Reset")]
+    #[arg(value_parser = header_name)]
+    limit_reset_header: String,
+    /// Networks whose forwarding headers the gate believes, between commas, or `none`
+    #[arg(long, env = "HEADGATE_TRUSTED_PROXIES", value_name = "NETWORKS", default_value = "127.0.0.0/8,::1")]
+    #[arg(value_parser = networks)]
+    trusted_proxies: Networks,
+    /// A file with the token that may reset counters; without it, nobody may
+    #[arg(long, env = "HEADGATE_ADMIN_TOKEN_FILE", value_name = "PATH")]
+    admin_token_file: Option<PathBuf>,
+    /// Report unhealthy while no domain is loaded
+    #[arg(long, env = "HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED")]
+    healthy_with_at_least_one_config_loaded: bool,
+    /// Report unhealthy while the store is away
+    #[arg(long, env = "REDIS_HEALTH_CHECK_ACTIVE_CONNECTION")]
+    redis_health_check_active_connection: bool,
+}
+
+impl Args {
+    pub fn limiter(&self, on_store_failure: FailurePolicy, key_format: KeyFormat) -> limiter::Settings {
+        limiter::Settings {
+            shadow_mode: self.shadow_mode,
+            quota_mode: self.quota_mode,
+            stop_increment: self.stop_cache_key_increment_when_overlimit,
+            on_store_failure,
+            key_format,
+        }
+    }
+
+    pub fn api(self) -> ApiSettings {
+        let headers = [self.limit_limit_header, self.limit_remaining_header, self.limit_reset_header];
+        ApiSettings {
+            response_headers: self.limit_response_headers_enabled.then_some(headers),
+            dynamic_metadata: self.response_dynamic_metadata,
+            trusted_proxies: self.trusted_proxies,
+            admin_token_file: self.admin_token_file,
+            health_needs_rules: self.healthy_with_at_least_one_config_loaded,
+            health_needs_store: self.redis_health_check_active_connection,
+        }
+    }
+}
+
+fn header_name(name: &str) -> Result<String, http::header::InvalidHeaderName> {
+    name.parse::<http::HeaderName>().map(|_| name.to_owned())
+}
+
+fn networks(text: &str) -> anyhow::Result<Networks> {
+    let network = |item: &str| {
+        let network = item.parse().ok().or_else(|| item.parse::<IpAddr>().ok().map(IpNet::from));
+        network.with_context(|| format!("{item:?} is neither an address nor a network such as 10.0.0.0/8"))
+    };
+    if text == "none" { Ok(Vec::new()) } else { value::list(text).map(network).collect() }
+}

@@ -1,0 +1,103 @@
+//! `headgate serve`: turns flags and variables into the server's settings.
+
+mod answers;
+mod ignored;
+mod listeners;
+mod rules;
+mod store;
+mod telemetry;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::bail;
+
+use super::value;
+use crate::server::{self, Settings};
+use crate::telemetry::logs;
+use crate::tls::Identity;
+
+/// Run the server (the default)
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(mut_args = value::conventions)]
+pub struct Args {
+    #[command(flatten)]
+    rules: rules::Args,
+    #[command(flatten)]
+    store: store::Args,
+    #[command(flatten)]
+    answers: answers::Args,
+    #[command(flatten)]
+    listeners: listeners::Args,
+    #[command(flatten)]
+    process: Process,
+    #[command(flatten)]
+    telemetry: telemetry::Args,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Process")]
+struct Process {
+    /// Worker threads [default: one for each CPU that the process may use]
+    #[arg(long, env = "HEADGATE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// How long to keep serving, reported unhealthy, after a signal to stop [default: 5s on SIGTERM, 0 on Ctrl-C]
+    #[arg(long, env = "HEADGATE_DRAIN_DELAY", value_name = "DURATION", value_parser = value::duration)]
+    drain_delay: Option<Duration>,
+    /// How long calls under way may take after that
+    #[arg(long, env = "HEADGATE_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "10s")]
+    #[arg(value_parser = value::duration)]
+    drain_timeout: Duration,
+    /// trace, debug, info, warn or error
+    #[arg(long, env = "LOG_LEVEL", value_name = "LEVEL", default_value = "warn")]
+    log_level: logs::Level,
+    /// text or json
+    #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    log_format: logs::Format,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    logs::init(args.process.log_level, args.process.log_format);
+    ignored::warn_of_variables();
+    server::run(args.settings()?)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn settings(self) -> anyhow::Result<Settings> {
+        let Self { rules, store, answers, listeners, process, telemetry } = self;
+        let threads = process.threads.and_then(|threads| NonZeroUsize::new(threads.into()));
+        let statsd = telemetry.statsd()?;
+        Ok(Settings {
+            threads: threads.map_or_else(std::thread::available_parallelism, Ok)?,
+            grpc: listeners.grpc()?,
+            http: listeners.http(),
+            debug: listeners.debug(),
+            prometheus: telemetry.prometheus(),
+            drain_delay: process.drain_delay,
+            drain_timeout: process.drain_timeout,
+            source: rules.source()?,
+            source_options: rules.options(),
+            start_without_rules: rules.force_start_without_initial_config,
+            remote_store: store.remote()?,
+            max_counters: store.max_counters,
+            limiter: answers.limiter(store.on_store_failure, store.key_format),
+            api: answers.api(),
+            metrics: telemetry.metrics(statsd.is_some()),
+            statsd,
+            traces: telemetry.traces(),
+        })
+    }
+}
+
+/// A certificate and its key, from the settings named `{prefix}_CERT` and `{prefix}_KEY`.
+fn identity(prefix: &str, certificate: &Option<PathBuf>, key: &Option<PathBuf>) -> anyhow::Result<Option<Identity>> {
+    match (certificate.clone(), key.clone()) {
+        (Some(certificate), Some(key)) => Ok(Some(Identity { certificate, key })),
+        (None, None) => Ok(None),
+        _ => bail!("{prefix}_CERT and {prefix}_KEY must be set together"),
+    }
+}
