@@ -40,7 +40,9 @@ impl Calendar {
         let today = Timestamp::from_microsecond(time as i64).map_or(Date::MAX, |at| self.zone.to_datetime(at).date());
         let first_day = match self.period {
             Period::Day => today.saturating_add(ahead.days()),
-            Period::Week => today.saturating_add((7 * ahead - i32::from(today.weekday().to_monday_zero_offset())).days()),
+            Period::Week => {
+                today.saturating_add((7 * ahead - i32::from(today.weekday().to_monday_zero_offset())).days())
+            }
             Period::Month => today.first_of_month().saturating_add(ahead.months()),
             Period::Year => today.first_of_year().saturating_add(ahead.years()),
         };

@@ -27,7 +27,9 @@ pub enum Action {
     Take(Charge),
     Refund,
     /// Reverses a confirmed take.
-    Undo { taken_at: Micros },
+    Undo {
+        taken_at: Micros,
+    },
     Clear,
 }
 

@@ -85,7 +85,8 @@ impl Refusals {
             Action::Take(_) if !reading.charged || check.hits == 0 => true,
             Action::Take(_) => self.skip_charges && reading.over && check.limit.algorithm == Algorithm::FixedWindow,
         };
-        if checks.len() <= MAX_CHECKS && checks.iter().zip(readings).all(is_free) && Tally::of(checks, readings).refused {
+        if checks.len() <= MAX_CHECKS && checks.iter().zip(readings).all(is_free) && Tally::of(checks, readings).refused
+        {
             let changing = readings.iter().filter(|reading| reading.over || reading.reset > 0);
             let until = sent + changing.map(|reading| reading.reset).fold(MAX_AGE, Micros::min);
             let fingerprint = self.fingerprint(checks);
@@ -102,7 +103,9 @@ impl Refusals {
 
     fn fingerprint(&self, checks: &[Check]) -> u64 {
         let mut hasher = self.hasher.build_hasher();
-        checks.iter().for_each(|check| (check.key, &check.limit, check.hits, check.action, check.role).hash(&mut hasher));
+        checks
+            .iter()
+            .for_each(|check| (check.key, &check.limit, check.hits, check.action, check.role).hash(&mut hasher));
         hasher.finish()
     }
 }

@@ -27,3 +27,4 @@ mod library;
 mod nginx;
 mod reload;
 mod waiting;
+mod store;

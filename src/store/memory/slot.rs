@@ -8,8 +8,17 @@ use crate::algorithm::{
 #[derive(Debug)]
 pub enum Slot {
     /// A time of 53 bits, a count of 40, and 51 more: 35 in `low` and 16 in `high`.
-    Packed { expires: u32, pressure: u8, high: u16, low: [u64; 2] },
-    Log { expires: u32, pressure: u8, log: Option<Box<SlidingLog>> },
+    Packed {
+        expires: u32,
+        pressure: u8,
+        high: u16,
+        low: [u64; 2],
+    },
+    Log {
+        expires: u32,
+        pressure: u8,
+        log: Option<Box<SlidingLog>>,
+    },
 }
 
 const _: () = assert!(size_of::<Slot>() == 24);

@@ -3,8 +3,9 @@
 mod behaviour;
 mod cap;
 mod format;
+mod overload;
 mod remembered;
-mod servers;
+pub mod servers;
 mod twins;
 
 use std::num::NonZeroUsize;
@@ -37,7 +38,7 @@ impl Rig {
         let time = SimulatedTime::default();
         time.set(START);
         let max_counters = NonZeroUsize::new(max_counters).unwrap();
-        Self { store: Store::in_memory(max_counters, time.clock(), Arc::new(Metrics::new(100))), time, server: None }
+        Self { store: Store::in_memory(max_counters, time.clock(), Arc::default()), time, server: None }
     }
 
     async fn on(program: &str) -> Self {

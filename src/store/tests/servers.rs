@@ -9,7 +9,7 @@ mod valkey;
 
 use std::time::{Duration, Instant};
 
-pub use self::process::free_port;
+pub use self::process::{Signal, free_port};
 pub use self::valkey::{REDIS, VALKEY, Valkey as Server};
 
 /// Only a hang lasts this long.

@@ -24,7 +24,8 @@ impl Story {
         let windows = [SECOND, 7 * SECOND, MINUTE, DAY, 365 * DAY, MAX_WINDOW];
         let window = story.pick(&windows);
         for user in 0..3 {
-            let (algorithm, window) = (story.pick(&Algorithm::ALL), if user < 2 { window } else { story.pick(&windows) });
+            let (algorithm, window) =
+                (story.pick(&Algorithm::ALL), if user < 2 { window } else { story.pick(&windows) });
             let mut limit = story.sized(limit(algorithm, 0, window));
             if algorithm == Algorithm::FixedWindow && window == DAY {
                 limit = monthly(limit.rate, "America/Sao_Paulo");
@@ -99,7 +100,9 @@ impl Story {
 async fn compare(lua: &Rig, rust: &Rig, calls: &[Vec<Check>], now: Micros, place: &str) {
     [lua, rust].iter().for_each(|rig| rig.time.set(now));
     let (server, deadline) = (&lua.store.remote.as_ref().unwrap().servers[0], Instant::now() + PATIENCE);
-    for (call, answer) in calls.iter().zip(join_all(calls.iter().map(|call| server.apply(call, 0, now, deadline))).await) {
+    for (call, answer) in
+        calls.iter().zip(join_all(calls.iter().map(|call| server.apply(call, 0, now, deadline))).await)
+    {
         assert_eq!(answer.unwrap(), rust.apply(call).await, "{place}: {call:#?}");
     }
 }
@@ -134,7 +137,8 @@ async fn redis_answers_random_calls_as_memory_does() {
 #[tokio::test]
 async fn long_logs_are_searched_and_trimmed_alike() {
     let (lua, rust, mut random) = (Rig::on(VALKEY).await, Rig::memory(), Rng::with_seed(1));
-    let (check, mut times) = (hit("ann", limit(Algorithm::SlidingLog, 150, MINUTE)).charge(Charge::Always), vec![START]);
+    let (check, mut times) =
+        (hit("ann", limit(Algorithm::SlidingLog, 150, MINUTE)).charge(Charge::Always), vec![START]);
     let mut longest = 0;
     for step in 0..3000 {
         let gap = if step % 700 == 699 { 50 * SECOND } else { random.u64(..SECOND / 5) };
@@ -163,7 +167,8 @@ async fn taking_and_giving_back_across_slots_ends_as_one_step_would() {
     let layout = valkey::Layout::cluster(&server.address()).unwrap();
     let (cluster, memory) = (Rig::with(server, |settings| settings.main.address.layout = layout).await, Rig::memory());
 
-    let verdicts = |all: PerCheck<Reading>| all.iter().map(|one| (one.over, one.charged, one.after)).collect::<Vec<_>>();
+    let verdicts =
+        |all: PerCheck<Reading>| all.iter().map(|one| (one.over, one.charged, one.after)).collect::<Vec<_>>();
     for seed in 0..40 {
         let mut story = Story::new(seed);
         for step in 0..30 {

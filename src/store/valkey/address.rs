@@ -180,7 +180,8 @@ mod tests {
 
     #[test]
     fn a_bad_url_is_refused_without_showing_its_password() {
-        for url in ["http://:hunter2@a", "redis://:hunter2", "redis://:hunter2@a:b", "redis://:hunter2@a/x", "hunter2"] {
+        for url in ["http://:hunter2@a", "redis://:hunter2", "redis://:hunter2@a:b", "redis://:hunter2@a/x", "hunter2"]
+        {
             let error = format!("{:#}", url.parse::<Address>().unwrap_err());
             assert!(!error.contains("hunter2"), "{error}");
         }

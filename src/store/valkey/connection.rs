@@ -17,9 +17,6 @@ pub use fred::util::redis_keyslot as slot_of;
 use super::address::{Endpoint, Login};
 use crate::tls::ClientTls;
 
-/// For connecting, and for a reply. Past it the server is taken to be gone.
-pub const PATIENCE: Duration = Duration::from_secs(1);
-
 /// All that it takes to connect, but the endpoint.
 #[derive(Clone, Debug, Default)]
 pub struct Dialer {
@@ -47,6 +44,7 @@ pub struct Connection {
 }
 
 impl Dialer {
+    /// The caller sets the time limit.
     pub async fn dial(&self, endpoint: &Endpoint) -> Result<Connection, Fault> {
         let (dialer, to) = (self.clone(), endpoint.clone());
         let config = tokio::task::spawn_blocking(move || dialer.config(to)).await.map_err(anyhow::Error::from);
@@ -56,23 +54,20 @@ impl Dialer {
             keepalive: Some(TcpKeepalive::new().with_time(Duration::from_secs(15))),
             ..TcpConfig::default()
         };
-        let options = ConnectionConfig {
-            connection_timeout: PATIENCE,
-            internal_command_timeout: PATIENCE,
-            max_command_attempts: 1,
-            tcp,
-            ..ConnectionConfig::default()
-        };
+        let options = ConnectionConfig { max_command_attempts: 1, tcp, ..ConnectionConfig::default() };
         let client = Client::new(config, None, Some(options), None);
         // Subscribe before the router starts, which `init` does too but cannot be cancelled without a leak.
-        let connected = client.wait_for_connect();
-        let mut connected = std::pin::pin!(connected);
+        let mut connected = std::pin::pin!(client.wait_for_connect());
         let _ = futures_util::poll!(&mut connected);
-        let connection = Connection { router: client.connect(), client: client.clone() };
-        connected.await?;
+        let mut connection = Connection { router: client.connect(), client: client.clone() };
+        tokio::select! {
+            biased;
+            connected = connected => connected?,
+            () = connection.closed() => return Err(Fault::Broken("the connection was closed".into())),
+        }
         if !self.client_name.is_empty() {
             // Proxies and narrow ACLs refuse this, and the name is only a courtesy.
-            let _ = patiently(connection.call("CLIENT", vec!["SETNAME".into(), (&self.client_name).into()])).await;
+            let _ = connection.call("CLIENT", vec!["SETNAME".into(), (&self.client_name).into()]).await;
         }
         Ok(connection)
     }
@@ -117,6 +112,11 @@ impl Connection {
         }
     }
 
+    /// A command on a connection that is not open is never answered.
+    pub fn is_open(&self) -> bool {
+        !self.router.is_finished()
+    }
+
     /// Ends when the server hangs up. Do not call it again after that.
     pub async fn closed(&mut self) {
         let _ = (&mut self.router).await;
@@ -130,6 +130,10 @@ impl Drop for Connection {
 }
 
 impl Fault {
+    pub fn late(waited: Duration) -> Self {
+        Self::Broken(format!("no reply within {waited:?}"))
+    }
+
     /// The first word of the server's error.
     pub fn code(&self) -> &str {
         match self {
@@ -148,11 +152,6 @@ impl From<Error> for Fault {
             _ => Self::Reply(error.details().to_owned()),
         }
     }
-}
-
-pub async fn patiently<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    let late = |_| Fault::Broken(format!("no reply within {PATIENCE:?}"));
-    tokio::time::timeout(PATIENCE, work).await.map_err(late)?
 }
 
 pub fn into_bytes(value: Value) -> Bytes {

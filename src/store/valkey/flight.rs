@@ -115,9 +115,9 @@ impl Flight<'_> {
             }
             Err(fault) => fault,
         };
-        // Old servers put the code of an error inside a script after words of their own.
+        // Old servers put the code of an error inside a script after words of their own. fred hangs up on CLUSTERDOWN.
         let is_fatal = match &fault {
-            Fault::Reply(text) => text.contains("READONLY") || fault.code() == "NOAUTH",
+            Fault::Reply(text) => text.contains("READONLY") || matches!(fault.code(), "NOAUTH" | "CLUSTERDOWN"),
             Fault::Broken(_) => true,
         };
         let bounce = self.redirection(&fault).unwrap_or_else(|| {

@@ -28,6 +28,9 @@ use crate::telemetry::Metrics;
 use crate::tls::ClientTls;
 use crate::workers::Workers;
 
+/// A server is taken to be gone after a silence of at least this long, however short the timeout of calls is.
+const PATIENCE: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub address: Address,
@@ -94,7 +97,7 @@ impl Valkey {
             }
             _ => dialer.clone(),
         };
-        let discovery = Discovery::new(layout.clone(), informants);
+        let discovery = Discovery::new(layout.clone(), informants, timeout.max(PATIENCE));
         let doubt = Notify::new();
         let context = Arc::new(Context { layout, dialer, key_prefix, timeout, clock, workers, metrics, doubt });
         Self { topology: Topology::start(context.clone(), discovery), context }

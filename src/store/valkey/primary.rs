@@ -11,11 +11,11 @@ use arc_swap::ArcSwapOption;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use super::Context;
 use super::address::Endpoint;
-use super::connection::{Connection, Fault, PATIENCE, patiently};
+use super::connection::{Connection, Fault};
 use super::flight::{Bounce, Flight, Job};
 use super::script::Input;
+use super::{Context, PATIENCE};
 use crate::store::{Cause, Failure};
 use crate::workers::Workers;
 
@@ -95,13 +95,13 @@ impl Lane {
                 Ok(connection) => {
                     let opened = tokio::time::Instant::now();
                     if let Err(fault) = self.serve(connection, &mut queue).await {
-                        self.open(&fault);
+                        self.trip(&fault);
                     }
                     if opened.elapsed() > HEARTBEAT {
                         pause = Duration::ZERO;
                     }
                 }
-                Err(fault) => self.open(&fault),
+                Err(fault) => self.trip(&fault),
             }
             if let Some(Breaker::Open(failure)) = self.breaker.load_full().as_deref() {
                 while let Ok(job) = queue.try_recv() {
@@ -118,10 +118,10 @@ impl Lane {
     async fn connect(&self) -> Result<Connection, Fault> {
         let connection = self.context.dialer.dial(&self.endpoint).await?;
         // A Cluster replica redirects instead.
-        if !self.context.is_cluster() && patiently(connection.is_replica()).await? {
+        if !self.context.is_cluster() && connection.is_replica().await? {
             return Err(Fault::Reply("READONLY it is a replica".into()));
         }
-        patiently(self.flight(&connection).probe()).await?;
+        self.flight(&connection).probe().await?;
         Ok(connection)
     }
 
@@ -129,6 +129,10 @@ impl Lane {
     async fn serve(&self, mut connection: Connection, queue: &mut mpsc::Receiver<Job>) -> Result<(), Fault> {
         let (mut jobs, mut input) = (Vec::new(), Input::default());
         loop {
+            // A late reply proves too little: a server that stays slow must not take calls again.
+            while self.is_tripped() && connection.is_open() && !queue.is_closed() {
+                self.watch(self.flight(&connection).probe()).await?;
+            }
             let waiting = tokio::select! {
                 biased;
                 () = connection.closed() => return Ok(()),
@@ -147,28 +151,29 @@ impl Lane {
         Flight { context: &self.context, endpoint: &self.endpoint, connection }
     }
 
-    /// Opens the breaker while `work` is overdue, and closes it if the work succeeds. A stall is
-    /// given more time than a call has, since reconnecting to a slow server makes it no faster.
+    /// Opens the breaker while `work` is overdue, and closes it if the work succeeds in time. A stall
+    /// is given more time than a call has, since reconnecting to a slow server makes it no faster.
     async fn watch<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         let mut work = pin!(work);
-        let done = match timeout(self.context.timeout, &mut work).await {
-            Ok(done) => done,
-            Err(_) => {
-                let stall = Fault::Broken(format!("no reply within {:?}", self.context.timeout));
-                if !matches!(self.breaker.load().as_deref(), Some(Breaker::Open(_))) {
-                    self.open(&stall);
-                }
-                timeout(PATIENCE, work).await.unwrap_or(Err(stall))
+        let Ok(done) = timeout(self.context.timeout, &mut work).await else {
+            let stall = Fault::late(self.context.timeout);
+            if !self.is_tripped() {
+                self.trip(&stall);
             }
-        }?;
-        if !matches!(self.breaker.load().as_deref(), Some(Breaker::Closed)) {
+            return timeout(PATIENCE, work).await.unwrap_or(Err(stall));
+        };
+        if done.is_ok() && !matches!(self.breaker.load().as_deref(), Some(Breaker::Closed)) {
             self.breaker.store(Some(Arc::new(Breaker::Closed)));
             self.context.doubt.notify_one();
         }
-        Ok(done)
+        done
     }
 
-    fn open(&self, fault: &Fault) {
+    fn is_tripped(&self) -> bool {
+        matches!(self.breaker.load().as_deref(), Some(Breaker::Open(_)))
+    }
+
+    fn trip(&self, fault: &Fault) {
         let failure = Cause::Down.because(format_args!("{}: {fault}", self.endpoint));
         self.breaker.store(Some(Arc::new(Breaker::Open(failure))));
         self.context.doubt.notify_one();

@@ -79,7 +79,11 @@ impl Topology {
             };
             PrimaryHealth { address: primary.endpoint.to_string(), up, error }
         };
-        if table.primaries.is_empty() { Err(table.gap.clone()) } else { Ok(table.primaries.iter().map(health).collect()) }
+        if table.primaries.is_empty() {
+            Err(table.gap.clone())
+        } else {
+            Ok(table.primaries.iter().map(health).collect())
+        }
     }
 
     fn install(&self, ranges: Ranges) {

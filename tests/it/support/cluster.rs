@@ -70,7 +70,8 @@ impl Cluster {
     }
 
     /// Starts to move the slot of `key` from its node to the next, as `valkey-cli --cluster reshard` does.
-    pub fn start_moving(&self, key: &str, from: usize) -> Move<'_> {
+    pub fn start_moving(&self, key: &str) -> Move<'_> {
+        let from = self.nodes.iter().position(|node| node.keys().iter().any(|held| held == key)).unwrap();
         let (slot, to) = (self.nodes[from].cli(&["CLUSTER", "KEYSLOT", key]), (from + 1) % SLOTS.len());
         self.nodes[to].run(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", self.id(from)));
         self.nodes[from].run(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", self.id(to)));
@@ -83,7 +84,7 @@ pub struct Move<'a> {
     cluster: &'a Cluster,
     slot: String,
     from: usize,
-    pub to: usize,
+    to: usize,
 }
 
 impl Move<'_> {
@@ -98,10 +99,14 @@ impl Move<'_> {
         !key.is_empty()
     }
 
-    pub fn finish(self) {
+    /// Moves the rest, and waits until every node knows the new owner.
+    pub async fn finish(self) {
         while self.step() {}
         let command = format!("CLUSTER SETSLOT {} NODE {}", self.slot, self.cluster.id(self.to));
         [self.to, self.from].into_iter().for_each(|node| self.cluster.nodes[node].run(&command));
+        let view = |node: &Valkey| node.cli(&["CLUSTER", "SLOTS"]);
+        let agree = async || self.cluster.nodes.iter().all(|node| view(node) == view(&self.cluster.nodes[self.to]));
+        eventually("the nodes to agree", agree).await;
     }
 }
 

@@ -95,6 +95,11 @@ impl Load {
         eventually(&what, async || (0..self.replicas).all(|replica| seen(replica) >= 10)).await;
     }
 
+    /// How many calls have had `outcome` so far.
+    pub fn count(&self, outcome: Outcome) -> u64 {
+        self.answers.lock().iter().filter(|answer| answer.outcome == outcome).count() as u64
+    }
+
     /// Waits for the calls in flight.
     pub async fn stop(self) -> Outcomes {
         self.stop.cancel();

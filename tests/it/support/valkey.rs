@@ -88,7 +88,13 @@ impl Valkey {
         self.run(&format!("REPLICAOF 127.0.0.1 {}", primary.port));
     }
 
-    /// Waits until this replica has its primary's data.
+    /// Waits until this replica has all that `primary` has written so far.
+    pub async fn caught_up_with(&self, primary: &Self) {
+        let written = primary.statistic("master_repl_offset:");
+        eventually("the replica to catch up", async || self.statistic("master_repl_offset:") >= written).await;
+    }
+
+    /// Waits until this replica is linked to its primary.
     pub async fn synchronised(&self) {
         let linked = async || self.cli(&["INFO", "REPLICATION"]).contains("master_link_status:up");
         eventually("the replica to synchronise", linked).await;
