@@ -6,6 +6,8 @@ mod remote;
 mod replay;
 mod schema;
 mod serve;
+mod simulation;
+mod table;
 mod test;
 mod value;
 

@@ -1,13 +1,18 @@
 //! Values on the command line and in the environment, in the forms that the reference's Go settings take.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::{Arg, ArgAction};
+use ipnet::IpNet;
+use url::Url;
 
-/// One argument that holds many pairs. Under its own name, clap would take a `Vec` for many arguments.
+// Each is one argument. Under its own name, clap would take a `Vec` for many.
 pub type Map = Vec<(String, String)>;
+pub type Networks = Vec<IpNet>;
 
+pub const LOOPBACK: &str = "127.0.0.0/8,::1";
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
 /// For `#[command(mut_args)]`: a switch takes Go's booleans, and a variable that says nothing counts as unset.
@@ -75,6 +80,18 @@ pub fn duration(text: &str) -> anyhow::Result<Duration> {
     Ok(Duration::from_nanos(nanos as u64))
 }
 
+/// To the millisecond, in the form that [`duration`] reads.
+pub fn show_duration(duration: Duration) -> String {
+    let (seconds, millis) = (duration.as_secs(), duration.subsec_millis());
+    let parts = [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm')];
+    let text: String =
+        parts.iter().filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect();
+    match seconds % 60 * 1000 + u64::from(millis) {
+        0 if !text.is_empty() => text,
+        millis => format!("{text}{}s", millis as f64 / 1000.0),
+    }
+}
+
 pub fn positive_duration(text: &str) -> anyhow::Result<Duration> {
     Some(duration(text)?).filter(|duration| !duration.is_zero()).context("expected more than zero")
 }
@@ -98,6 +115,19 @@ pub fn map<const SEPARATOR: char>(text: &str) -> anyhow::Result<Map> {
     pairs.with_context(|| format!("expected KEY{SEPARATOR}VALUE pairs between commas"))
 }
 
+pub fn networks(text: &str) -> anyhow::Result<Networks> {
+    let network = |item: &str| {
+        let network = item.parse().ok().or_else(|| item.parse::<IpAddr>().ok().map(IpNet::from));
+        network.with_context(|| format!("{item:?} is neither an address nor a network such as 10.0.0.0/8"))
+    };
+    if text == "none" { Ok(Vec::new()) } else { list(text).map(network).collect() }
+}
+
+pub fn http_url(text: &str) -> anyhow::Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.context("expected a URL that starts with http:// or https://")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -111,6 +141,13 @@ mod tests {
         }
         for text in ["", "5", "s", "-1s", "1 s", "1.2.3s", "1s2", "1w", ".s", "2562048h", "99999999999999999999h"] {
             assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_duration_is_shown_as_it_is_read() {
+        for text in ["0s", "0.1s", "59.999s", "1m", "1h1s", "30d", "1d2h3m4.5s"] {
+            assert_eq!(show_duration(duration(text).unwrap()), text);
         }
     }
 

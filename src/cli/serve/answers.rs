@@ -1,17 +1,11 @@
 //! What callers are told, and who may call.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 
-use anyhow::Context;
-use ipnet::IpNet;
-
-use crate::cli::value;
+use crate::cli::value::{self, Networks};
 use crate::limiter::{self, KeyFormat};
 use crate::policy::FailurePolicy;
 use crate::server::ApiSettings;
-
-type Networks = Vec<IpNet>;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -45,8 +39,8 @@ pub struct Args {
     #[arg(value_parser = header_name)]
     limit_reset_header: String,
     /// Networks whose forwarding headers the gate believes, between commas, or `none`
-    #[arg(long, env = "HEADGATE_TRUSTED_PROXIES", value_name = "NETWORKS", default_value = "127.0.0.0/8,::1")]
-    #[arg(value_parser = networks)]
+    #[arg(long, env = "HEADGATE_TRUSTED_PROXIES", value_name = "NETWORKS", default_value = value::LOOPBACK)]
+    #[arg(value_parser = value::networks)]
     trusted_proxies: Networks,
     /// A file with the token that may reset counters; without it, nobody may
     #[arg(long, env = "HEADGATE_ADMIN_TOKEN_FILE", value_name = "PATH")]
@@ -85,12 +79,4 @@ impl Args {
 
 fn header_name(name: &str) -> Result<String, http::header::InvalidHeaderName> {
     name.parse::<http::HeaderName>().map(|_| name.to_owned())
-}
-
-fn networks(text: &str) -> anyhow::Result<Networks> {
-    let network = |item: &str| {
-        let network = item.parse().ok().or_else(|| item.parse::<IpAddr>().ok().map(IpNet::from));
-        network.with_context(|| format!("{item:?} is neither an address nor a network such as 10.0.0.0/8"))
-    };
-    if text == "none" { Ok(Vec::new()) } else { value::list(text).map(network).collect() }
 }

@@ -1,0 +1,45 @@
+//! Timed calls as JSON lines: the body of `/v1/check`, plus `time`.
+
+use anyhow::{anyhow, bail};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::algorithm::{Micros, SECOND};
+use crate::cli::simulation;
+use crate::limiter::Cost;
+use crate::rules::parse_descriptor;
+use crate::wire::headgate::v1::Descriptor;
+
+pub struct TimedCall {
+    pub time: Micros,
+    pub domain: Option<String>,
+    pub descriptors: Vec<(Vec<(String, String)>, Cost)>,
+}
+
+/// Other fields are passed over, since a log has more to say.
+#[derive(Deserialize)]
+struct Line {
+    time: Value,
+    domain: Option<String>,
+    descriptors: Vec<Value>,
+    cost: Option<u32>,
+}
+
+pub fn parse(line: &[u8]) -> anyhow::Result<TimedCall> {
+    let Line { time, domain, descriptors, cost } = serde_json::from_slice(line)
+        .map_err(|error| anyhow!("{}", error.to_string().replace(" at line 1 column ", " at column ")))?;
+    let time = match (time.as_str(), time.as_f64()) {
+        (Some(text), _) => simulation::parse_instant(text)?,
+        (_, Some(seconds)) => simulation::instant((seconds * SECOND as f64).round() as i128)?,
+        _ => bail!("`time` must be text such as 2025-03-01T12:00:00Z, or Unix seconds"),
+    };
+    let hits = |own: Option<u32>| Cost::Hits(own.or(cost).unwrap_or(1).into());
+    let descriptor = |value| match value {
+        Value::String(text) => Ok((parse_descriptor(&text)?, hits(None))),
+        object => {
+            let Descriptor { entries, cost } = serde_json::from_value(object)?;
+            Ok((entries.into_iter().map(|entry| (entry.key, entry.value)).collect(), hits(cost)))
+        }
+    };
+    Ok(TimedCall { time, domain, descriptors: descriptors.into_iter().map(descriptor).collect::<anyhow::Result<_>>()? })
+}

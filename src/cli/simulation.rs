@@ -1,0 +1,83 @@
+//! The real limiter, in memory, on a clock that a rule test or a log sets.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use futures_util::FutureExt;
+use jiff::Timestamp;
+
+use crate::algorithm::{Micros, SECOND};
+use crate::clock::SimulatedTime;
+use crate::limiter::{Active, Call, Cost, Decision, Descriptor, Finding, Limiter, Settings};
+use crate::rules::RuleSet;
+use crate::store::Store;
+use crate::telemetry::Metrics;
+
+/// The start of 2200.
+const END_OF_TIME: Micros = 7_258_118_400 * SECOND;
+/// The fewest calls between two sweeps.
+const SWEEP_CALLS: usize = 1 << 15;
+
+pub struct Simulation {
+    pub active: Arc<Active>,
+    limiter: Limiter,
+    time: SimulatedTime,
+    metrics: Arc<Metrics>,
+    calls_until_sweep: usize,
+}
+
+impl Simulation {
+    pub fn new(rules: RuleSet, settings: Settings, max_counters: NonZeroUsize) -> anyhow::Result<Self> {
+        let (time, metrics) = (SimulatedTime::default(), Arc::new(Metrics::default()));
+        let store = Store::in_memory(max_counters, time.clock(), metrics.clone());
+        let limiter = Limiter::new(store, settings, metrics.clone());
+        limiter.install(rules);
+        Ok(Self { active: limiter.active()?, limiter, time, metrics, calls_until_sweep: SWEEP_CALLS })
+    }
+
+    pub fn decide(&mut self, now: Micros, call: &Call<'_>) -> anyhow::Result<Decision> {
+        self.time.set(now);
+        self.calls_until_sweep -= 1;
+        if self.calls_until_sweep == 0 {
+            self.limiter.store.sweep();
+            // A sweep visits every counter, so as many calls pay for the next one.
+            self.calls_until_sweep = self.limiter.store.health().counters.max(SWEEP_CALLS);
+        }
+        Ok(self.limiter.decide(call, None).now_or_never().context("the memory store did not answer at once")??)
+    }
+
+    /// Drops every counter, by sweeping once all have expired.
+    pub fn forget(&self) {
+        self.time.set(2 * END_OF_TIME);
+        self.limiter.store.sweep();
+    }
+
+    /// How many live counters were dropped for want of room.
+    pub fn evicted(&self) -> u64 {
+        self.metrics.counters_evicted.get()
+    }
+}
+
+pub fn descriptor<K: AsRef<[u8]>, V: AsRef<[u8]>>(entries: &[(K, V)], cost: Cost) -> Descriptor<'_> {
+    Descriptor { cost, ..Descriptor::new(entries.iter().map(|(key, value)| (key, value)), 0) }
+}
+
+pub fn matches_nothing(decision: &Decision) -> bool {
+    decision.statuses.iter().all(|status| status.finding == Finding::Miss)
+}
+
+/// Takes microseconds since the epoch, and keeps them in the range that counters can hold.
+pub fn instant(micros: impl Into<i128>) -> anyhow::Result<Micros> {
+    let micros = micros.into();
+    ensure!((0..END_OF_TIME.into()).contains(&micros), "the time must be between 1970 and 2200");
+    Ok(micros as Micros)
+}
+
+pub fn parse_instant(text: &str) -> anyhow::Result<Micros> {
+    instant(text.parse::<Timestamp>().ok().context("expected a time such as 2025-03-01T12:00:00Z")?.as_microsecond())
+}
+
+pub fn show_instant(time: Micros) -> String {
+    Timestamp::from_microsecond(time as i64).unwrap_or(Timestamp::MAX).to_string()
+}
