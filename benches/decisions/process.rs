@@ -1,0 +1,167 @@
+//! Child processes on chosen cores and loopback ports, and what Linux knows of them.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use socket2::{Domain, Socket, Type};
+use tempfile::TempDir;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The cores that this thread may use.
+pub fn cores() -> Result<Vec<usize>> {
+    let set = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect())
+}
+
+/// Confines this thread, and the threads and processes that it starts.
+pub fn pin(cores: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    cores.iter().for_each(|&core| set.set(core));
+    Ok(sched_setaffinity(None, &set)?)
+}
+
+pub fn wait_until(what: &str, pause: Duration, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    let start = Instant::now();
+    while !holds()? {
+        ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(pause);
+    }
+    Ok(())
+}
+
+/// The CPU seconds, user and system, of a process or thread with this folder in /proc.
+pub fn cpu_seconds(folder: impl AsRef<Path>) -> Result<f64> {
+    let stat = fs::read_to_string(folder.as_ref().join("stat"))?;
+    let (_, fields) = stat.rsplit_once(") ").context("unknown format in /proc")?;
+    let ticks = fields.split(' ').skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
+    Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
+}
+
+/// The number that follows `label`.
+pub fn number_after(label: &str, text: &str) -> Result<f64> {
+    let word = text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next());
+    Ok(word.with_context(|| format!("no {label} in {text:?}"))?.parse()?)
+}
+
+/// A loopback port, held by a socket that never listens, so that it stays ours while its server is down.
+pub struct Port {
+    pub address: SocketAddr,
+    _holder: Socket,
+}
+
+impl Port {
+    pub fn reserve() -> Result<Self> {
+        let holder = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        holder.set_reuse_address(true)?;
+        holder.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+        Ok(Self { address: holder.local_addr()?.as_socket().context("not an IP socket")?, _holder: holder })
+    }
+
+    pub fn number(&self) -> String {
+        self.address.port().to_string()
+    }
+
+    /// Sends a request after which the server closes the connection, and returns all that it says.
+    pub fn ask(&self, request: &str) -> Result<String> {
+        let (mut socket, mut reply) = (TcpStream::connect(self.address)?, String::new());
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.write_all(request.as_bytes())?;
+        socket.read_to_string(&mut reply)?;
+        Ok(reply)
+    }
+}
+
+/// A server that runs in a folder of its own. Dropping it kills it.
+pub struct Process {
+    pub port: Port,
+    pub folder: TempDir,
+    child: Child,
+    command: Command,
+    cores: Vec<usize>,
+}
+
+impl Process {
+    /// Returns once `port` accepts connections.
+    pub fn start(mut command: Command, folder: TempDir, port: Port, cores: &[usize]) -> Result<Self> {
+        let log = File::create(folder.path().join("log"))?;
+        command.current_dir(&folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        let mut process = Self { child: spawn(&mut command, cores)?, port, folder, command, cores: cores.into() };
+        process.listening()?;
+        Ok(process)
+    }
+
+    pub fn kill(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+
+    pub fn restart(&mut self) -> Result<()> {
+        self.kill();
+        self.child = spawn(&mut self.command, &self.cores)?;
+        self.listening()
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(rustix::process::kill_process(Pid::from_child(&self.child), signal)?)
+    }
+
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        cpu_seconds(self.proc(""))
+    }
+
+    /// The CPU seconds of each thread whose name starts like this.
+    pub fn cpu_seconds_by_thread(&self, prefix: &str) -> Result<Vec<f64>> {
+        let threads = fs::read_dir(self.proc("task"))?.flatten().map(|thread| thread.path());
+        let is_wanted =
+            |thread: &PathBuf| fs::read_to_string(thread.join("comm")).is_ok_and(|it| it.starts_with(prefix));
+        threads.filter(is_wanted).map(cpu_seconds).collect()
+    }
+
+    pub fn resident_bytes(&self) -> Result<f64> {
+        Ok(number_after("VmRSS:", &fs::read_to_string(self.proc("status"))?)? * 1024.0)
+    }
+
+    pub fn open_files(&self) -> Result<usize> {
+        Ok(fs::read_dir(self.proc("fd"))?.count())
+    }
+
+    fn proc(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.child.id()).into()
+    }
+
+    fn listening(&mut self) -> Result<()> {
+        wait_until(&format!("{:?} to listen", self.command), Duration::from_millis(1), || {
+            if let Some(status) = self.child.try_wait()? {
+                bail!(
+                    "{:?} ended with {status}:\n{}",
+                    self.command,
+                    fs::read_to_string(self.folder.path().join("log"))?
+                );
+            }
+            Ok(TcpStream::connect(self.port.address).is_ok())
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// The child is pinned from its first instruction, so its runtime counts only these cores.
+fn spawn(command: &mut Command, on: &[usize]) -> Result<Child> {
+    let own = cores()?;
+    pin(on)?;
+    let child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()));
+    pin(&own)?;
+    child
+}
