@@ -14,8 +14,8 @@ use crate::rules::RuleSet;
 use crate::store::Store;
 use crate::telemetry::Metrics;
 
-/// The start of 2200.
-const END_OF_TIME: Micros = 7_258_118_400 * SECOND;
+/// The start of 2100.
+const END_OF_TIME: Micros = 4_102_444_800 * SECOND;
 /// The fewest calls between two sweeps.
 const SWEEP_CALLS: usize = 1 << 15;
 
@@ -24,6 +24,7 @@ pub struct Simulation {
     limiter: Limiter,
     time: SimulatedTime,
     metrics: Arc<Metrics>,
+    max_counters: NonZeroUsize,
     calls_until_sweep: usize,
 }
 
@@ -33,7 +34,7 @@ impl Simulation {
         let store = Store::in_memory(max_counters, time.clock(), metrics.clone());
         let limiter = Limiter::new(store, settings, metrics.clone());
         limiter.install(rules);
-        Ok(Self { active: limiter.active()?, limiter, time, metrics, calls_until_sweep: SWEEP_CALLS })
+        Ok(Self { active: limiter.active()?, limiter, time, metrics, max_counters, calls_until_sweep: SWEEP_CALLS })
     }
 
     pub fn decide(&mut self, now: Micros, call: &Call<'_>) -> anyhow::Result<Decision> {
@@ -47,10 +48,9 @@ impl Simulation {
         Ok(self.limiter.decide(call, None).now_or_never().context("the memory store did not answer at once")??)
     }
 
-    /// Drops every counter, by sweeping once all have expired.
-    pub fn forget(&self) {
-        self.time.set(2 * END_OF_TIME);
-        self.limiter.store.sweep();
+    /// Drops every counter.
+    pub fn forget(&mut self) {
+        self.limiter.store = Store::in_memory(self.max_counters, self.time.clock(), self.metrics.clone());
     }
 
     /// How many live counters were dropped for want of room.
@@ -70,7 +70,7 @@ pub fn matches_nothing(decision: &Decision) -> bool {
 /// Takes microseconds since the epoch, and keeps them in the range that counters can hold.
 pub fn instant(micros: impl Into<i128>) -> anyhow::Result<Micros> {
     let micros = micros.into();
-    ensure!((0..END_OF_TIME.into()).contains(&micros), "the time must be between 1970 and 2200");
+    ensure!((0..END_OF_TIME.into()).contains(&micros), "the time must be between 1970 and 2100");
     Ok(micros as Micros)
 }
 
