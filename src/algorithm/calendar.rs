@@ -46,7 +46,7 @@ impl Calendar {
             Period::Month => today.first_of_month().saturating_add(ahead.months()),
             Period::Year => today.first_of_year().saturating_add(ahead.years()),
         };
-        let start = first_day.to_zoned(self.zone.clone()).map_or(Timestamp::MAX, |start| start.timestamp());
+        let start = self.zone.to_timestamp(first_day.into()).unwrap_or(Timestamp::MAX);
         start.as_microsecond().max(0) as u64
     }
 }

@@ -160,8 +160,8 @@ async fn long_logs_are_searched_and_trimmed_alike() {
 
 #[tokio::test]
 async fn taking_and_giving_back_across_slots_ends_as_one_step_would() {
-    let server = Server::start_with(VALKEY, &["--cluster-enabled", "yes", "--cluster-port", &free_port().to_string()]);
-    let server = server.await;
+    let bus_port = free_port().to_string();
+    let server = Server::start_with(VALKEY, &["--cluster-enabled", "yes", "--cluster-port", &bus_port]).await;
     server.run("CLUSTER ADDSLOTSRANGE 0 16383");
     eventually("the cluster to form", async || server.cli(&["CLUSTER", "INFO"]).contains("state:ok")).await;
     let layout = valkey::Layout::cluster(&server.address()).unwrap();
