@@ -28,3 +28,7 @@ mod nginx;
 mod reload;
 mod waiting;
 mod store;
+mod settings;
+mod rule_tests;
+mod replay;
+mod remote;
