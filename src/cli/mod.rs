@@ -53,7 +53,7 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = (**crate::tls::PROVIDER).clone().install_default();
     let Cli { command, serve } = Cli::parse();
     let ran = match command.unwrap_or(Command::Serve(serve.into())) {
         Command::Serve(args) => serve::run(*args),

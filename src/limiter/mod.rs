@@ -16,11 +16,11 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use tokio::time::Instant;
 
-pub use self::active::{Active, RuleCalls};
+pub use self::active::Active;
 pub use self::call::{Call, Cost, Descriptor, Invalid, MAX_DESCRIPTORS, MAX_ENTRIES, Override};
 pub use self::decision::{Decision, Finding, Standing, Status, Verdict};
 use self::plan::{Plan, Purpose};
-pub use self::samples::{RefusedClient, Samples};
+use self::samples::Samples;
 pub use self::visit::{Visit, parse_address};
 use self::waiting::Queues;
 use crate::policy::FailurePolicy;

@@ -31,7 +31,8 @@ impl Process {
         let name = command.get_program().to_string_lossy().into_owned();
         let log = tempfile::Builder::new().append(true).tempfile().unwrap();
         let output = || log.as_file().try_clone().unwrap();
-        let child = command.stdin(Stdio::null()).stdout(output()).stderr(stderr.unwrap_or_else(|| output().into())).spawn();
+        let child =
+            command.stdin(Stdio::null()).stdout(output()).stderr(stderr.unwrap_or_else(|| output().into())).spawn();
         let child = child.unwrap_or_else(|error| panic!("cannot run {name}: {error}. scripts/test provides it"));
         Self { name, child: Mutex::new(child), log }
     }
