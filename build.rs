@@ -29,7 +29,8 @@ const JSON_FIELDS: [(&str, &str); 7] = [
     ("Limit.remaining", "#[schema(format = Int64)]"),
 ];
 const COST: &str = "#[schema(format = Int64, maximum = 4294967295_u64)]";
-const DESCRIPTORS: &str = "#[serde(deserialize_with = \"json::descriptors\")] #[schema(min_items = 1, max_items = 1024)]";
+const DESCRIPTORS: &str =
+    "#[serde(deserialize_with = \"json::descriptors\")] #[schema(min_items = 1, max_items = 1024)]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");

@@ -42,7 +42,8 @@ async fn limit(
     match limiter.check(&Request::new("site").descriptor([("address", peer.ip().to_string())])).await {
         Ok(decision) if decision.allowed => next.run(request).await,
         Ok(decision) => {
-            let seconds = decision.retry_after.map(|wait| [(header::RETRY_AFTER, wait.as_secs_f64().ceil().to_string())]);
+            let seconds =
+                decision.retry_after.map(|wait| [(header::RETRY_AFTER, wait.as_secs_f64().ceil().to_string())]);
             (StatusCode::TOO_MANY_REQUESTS, seconds, "Too many requests\n").into_response()
         }
         Err(_) => StatusCode::SERVICE_UNAVAILABLE.into_response(),

@@ -103,7 +103,8 @@ impl Limiter {
     ///
     /// Its connections run on the Tokio runtime that calls this.
     pub async fn connect(rules: Rules, url: &str, on_failure: FailurePolicy) -> Result<Self, Error> {
-        let address: valkey::Address = url.parse().map_err(|error| Error::Invalid(format!("the store's URL: {error:#}")))?;
+        let address: valkey::Address =
+            url.parse().map_err(|error| Error::Invalid(format!("the store's URL: {error:#}")))?;
         let (metrics, workers) = (Arc::new(Metrics::default()), Workers::only(tokio::runtime::Handle::current()));
         let store = memory(&metrics).connect(valkey::Settings::from(address).into(), &workers).await;
         Ok(Self::new(rules, store, on_failure, metrics))
@@ -123,9 +124,10 @@ impl Limiter {
 
     /// Spends the request's cost from every limit that its descriptors match.
     pub async fn check(&self, request: &Request) -> Result<Decision, Error> {
-        let descriptors = request.descriptors.iter().map(|entries| {
-            Descriptor::new(entries.iter().map(|(key, value)| (key, value)), request.cost.into())
-        });
+        let descriptors = request
+            .descriptors
+            .iter()
+            .map(|entries| Descriptor::new(entries.iter().map(|(key, value)| (key, value)), request.cost.into()));
         let call = Call { domain: request.domain.as_bytes(), descriptors: descriptors.collect() };
         let decision = self.0.decide_within(&call, request.max_wait, None).await.map_err(|error| match error {
             limiter::Error::Invalid(_) => Error::Invalid(error.to_string()),
@@ -155,7 +157,8 @@ impl Request {
 
     /// Adds one path down the rules, as keys and values.
     pub fn descriptor<K: AsRef<[u8]>, V: AsRef<[u8]>>(mut self, entries: impl IntoIterator<Item = (K, V)>) -> Self {
-        self.descriptors.push(entries.into_iter().map(|(key, value)| (key.as_ref().into(), value.as_ref().into())).collect());
+        self.descriptors
+            .push(entries.into_iter().map(|(key, value)| (key.as_ref().into(), value.as_ref().into())).collect());
         self
     }
 

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::check::RuleArgs;
+use super::value;
 use crate::rules::{Explanation, Problems, parse_descriptor};
 
 /// Show which rule each descriptor matches, or why it matches none
@@ -20,7 +21,7 @@ pub struct Args {
     #[arg(long, env = "HEADGATE_RULES", value_name = "PATH", required_unless_present = "server")]
     rules: Option<PathBuf>,
     /// Ask a running server instead, at its debug port, such as http://127.0.0.1:6070
-    #[arg(long, value_name = "URL", value_parser = http_url)]
+    #[arg(long, value_name = "URL", value_parser = value::http_url)]
     server: Option<Url>,
     #[command(flatten)]
     loading: RuleArgs,
@@ -32,11 +33,6 @@ pub struct Args {
     /// Each as key=value,key=value, with \, for a comma in a value
     #[arg(required = true, value_name = "DESCRIPTOR")]
     descriptors: Vec<String>,
-}
-
-fn http_url(text: &str) -> Result<Url, &'static str> {
-    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.ok_or("write a URL such as http://127.0.0.1:6070")
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {

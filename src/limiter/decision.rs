@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::active::Active;
 use crate::algorithm::{Algorithm, Micros};
 use crate::rules::{Rule, RuleId, Unit};
-use crate::store::{CounterKey, Reading, refuses, Role};
+use crate::store::{CounterKey, Reading, Role, refuses};
 
 pub struct Decision {
     pub verdict: Verdict,

@@ -18,7 +18,8 @@ pub fn apply(given: Override, rule: Option<&Rule>) -> Vec<RuleLimit> {
 
 fn fixed_window(given: Override, charge: Charging) -> RuleLimit {
     let Override { requests_per_unit: rate, unit, unit_multiplier } = given;
-    let limit = Limit { algorithm: Algorithm::FixedWindow, rate, capacity: rate, window: given.window(), calendar: None };
+    let limit =
+        Limit { algorithm: Algorithm::FixedWindow, rate, capacity: rate, window: given.window(), calendar: None };
     RuleLimit { name: None, limit, unit, unit_multiplier, hits_multiplier: 1, charge }
 }
 

@@ -151,7 +151,8 @@ impl Planner<'_> {
             let key = CounterKey::new(subject, meters.map_or_else(|| MeterId::of(limit), |meters| meters[position]));
             let (action, hits) = self.action(descriptor.cost, rule_limit, rule);
             let hits = hits.saturating_mul((*hits_multiplier).into()).min(MAX_COUNT);
-            let envoy_key = (keeps_envoy_key && limit.window == unit.length()).then(|| envoy_key(self.domain, entries()));
+            let envoy_key =
+                (keeps_envoy_key && limit.window == unit.length()).then(|| envoy_key(self.domain, entries()));
             self.checks.push(Check { key, envoy_key: envoy_key.flatten(), limit: limit.clone(), hits, action, role });
             self.standings.push(Standing {
                 descriptor: index,
@@ -226,9 +227,7 @@ fn shared_value(selector: &Selector) -> Value<'_> {
 
 fn envoy_key<'a>(domain: &'a [u8], entries: impl Iterator<Item = (&'a [u8], Value<'a>)>) -> Option<Bytes> {
     let mut key = Vec::new();
-    let mut push = |part: &[u8]| {
-        (key.len() + part.len() < MAX_ENVOY_KEY).then(|| key.extend(part.iter().chain(b"_")))
-    };
+    let mut push = |part: &[u8]| (key.len() + part.len() < MAX_ENVOY_KEY).then(|| key.extend(part.iter().chain(b"_")));
     push(domain)?;
     for (name, value) in entries {
         let (Value::Own(value) | Value::Shared(value)) = value else { return None };

@@ -82,18 +82,31 @@ impl Limiter {
             None if rule.detailed_metric || rules.ancestry(rule).iter().any(|level| level.value_to_metric) => {
                 count(&self.metrics.series.get(domain, parts(rules, rule, descriptor), Naming::ByCaller));
             }
-            None => count(cached.get_or_init(|| {
-                self.metrics.series.get(domain, parts(rules, rule, descriptor), Naming::ByRule)
-            })),
+            None => count(
+                cached.get_or_init(|| self.metrics.series.get(domain, parts(rules, rule, descriptor), Naming::ByRule)),
+            ),
         }
     }
 
     /// The console's figures, which count calls.
-    fn record_answer(&self, domain: &[u8], descriptor: &Descriptor<'_>, decision: &Decision, status: &Status, now: Instant) {
+    fn record_answer(
+        &self,
+        domain: &[u8],
+        descriptor: &Descriptor<'_>,
+        decision: &Decision,
+        status: &Status,
+        now: Instant,
+    ) {
         let over = decision.verdict != Verdict::Allowed && decision.is_over(status);
         let shadow = status.shadow || decision.verdict == Verdict::Shadowed;
         if let Some(state) = decision.rule(status).map(|rule| decision.active.state(rule)) {
-            let calls = if !over { &state.allowed } else if shadow { &state.shadowed } else { &state.refused };
+            let calls = if !over {
+                &state.allowed
+            } else if shadow {
+                &state.shadowed
+            } else {
+                &state.refused
+            };
             calls.fetch_add(1, Relaxed);
         }
         if !over {

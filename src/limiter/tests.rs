@@ -29,7 +29,8 @@ impl Rig {
         time.set(START);
         let store = Store::in_memory(DEFAULT_MAX_COUNTERS, time.clock(), metrics.clone());
         let limiter = Limiter::new(store, settings, metrics);
-        limiter.install(RuleSet::parse("rules", &format!("{{domain: d, descriptors: [{descriptors}]}}")).unwrap().rules);
+        limiter
+            .install(RuleSet::parse("rules", &format!("{{domain: d, descriptors: [{descriptors}]}}")).unwrap().rules);
         Self { limiter, time }
     }
 
@@ -163,11 +164,14 @@ async fn replaces_takes_one_limit_out_of_a_list() {
 
 #[tokio::test]
 async fn the_references_statistics_split_hits_at_the_near_mark_and_the_limit() {
-    let rig = Rig::new("{key: a, descriptors: [{key: b, value_to_metric: true, rate_limit: {requests_per_unit: 10, unit: day}}]}");
+    let rig = Rig::new(
+        "{key: a, descriptors: [{key: b, value_to_metric: true, rate_limit: {requests_per_unit: 10, unit: day}}]}",
+    );
     for cost in [7, 2, 3, 4] {
         rig.decide([hits("a=x,b=y", cost)]).await;
     }
-    let stats = ["total_hits", "within_limit", "near_limit", "over_limit"].map(|stat| rig.stat(&format!("a.b_y.{stat}")));
+    let stats =
+        ["total_hits", "within_limit", "near_limit", "over_limit"].map(|stat| rig.stat(&format!("a.b_y.{stat}")));
     assert_eq!(stats, [16, 9, 2, 6].map(Some));
 }
 

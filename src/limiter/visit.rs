@@ -23,7 +23,8 @@ pub struct Visit<'a> {
 impl Visit<'_> {
     /// A descriptor that lacks a source is left out.
     pub fn descriptors<'g>(&self, gate: &'g Gate) -> Vec<Vec<(&'g str, Vec<u8>)>> {
-        let entry = |entry: &'g GateEntry| entry.choices.iter().find_map(|(key, from)| Some((&**key, self.value(from)?)));
+        let entry =
+            |entry: &'g GateEntry| entry.choices.iter().find_map(|(key, from)| Some((&**key, self.value(from)?)));
         gate.descriptors.iter().filter_map(|entries| entries.iter().map(entry).collect()).collect()
     }
 

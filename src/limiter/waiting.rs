@@ -160,7 +160,9 @@ impl Ticket<'_> {
         // Each is the least that the wait can be. A bucket's use is rounded up, hence one token less.
         let wait = match standing.algorithm {
             Algorithm::TokenBucket => (short - 1).saturating_mul(window) / u64::from(standing.rate.max(1)),
-            Algorithm::FixedWindow => ((short - 1) / capacity).saturating_mul(window).saturating_add(standing.reading.reset),
+            Algorithm::FixedWindow => {
+                ((short - 1) / capacity).saturating_mul(window).saturating_add(standing.reading.reset)
+            }
             Algorithm::SlidingWindow | Algorithm::SlidingLog => ((queued - 1) / capacity).saturating_mul(window),
         };
         let own = if standing.reading.over { standing.reading.reset } else { 0 };

@@ -41,7 +41,9 @@ impl Listener {
             let addresses = tokio::net::lookup_host((host, *port)).await?;
             let listener = match addresses.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)? {
                 address if !address.ip().is_unspecified() => bind(address),
-                _ => bind((Ipv6Addr::UNSPECIFIED, *port).into()).or_else(|_| bind((Ipv4Addr::UNSPECIFIED, *port).into())),
+                _ => {
+                    bind((Ipv6Addr::UNSPECIFIED, *port).into()).or_else(|_| bind((Ipv4Addr::UNSPECIFIED, *port).into()))
+                }
             }?;
             listener.local_addr().map(|address| Self::Tcp(listener, address))
         };

@@ -88,7 +88,12 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
 }
 
 /// Binds every port before it serves any, so that a clash ends the process before a call is taken.
-async fn listen(app: &Arc<App>, grpc: &Arc<grpc::Service>, settings: &Settings, workers: &Workers) -> anyhow::Result<()> {
+async fn listen(
+    app: &Arc<App>,
+    grpc: &Arc<grpc::Service>,
+    settings: &Settings,
+    workers: &Workers,
+) -> anyhow::Result<()> {
     let for_grpc = match &settings.grpc.unix_socket {
         Some(path) => Listener::unix(path)?,
         None => Listener::tcp(&settings.grpc.address).await.context("gRPC")?,

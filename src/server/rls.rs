@@ -76,7 +76,11 @@ fn status(decision: &Decision, status: &Status) -> DescriptorStatus {
                 requests_per_unit: standing.rate,
                 unit: UNITS.iter().position(|&unit| unit == standing.unit).map_or(0, |at| at as i32 + 1),
                 // Envoy copies the name between quotes into a header, unchecked.
-                name: standing.name.as_deref().unwrap_or_default().replace(|it: char| it.is_control() || it == '"', "_"),
+                name: standing
+                    .name
+                    .as_deref()
+                    .unwrap_or_default()
+                    .replace(|it: char| it.is_control() || it == '"', "_"),
                 unit_multiplier: standing.unit_multiplier,
             }),
             limit_remaining: if over { 0 } else { standing.remaining() },
@@ -112,7 +116,8 @@ fn metadata(request: &RateLimitRequest, decision: &Decision) -> Map<String, Valu
             echo["hitsAddend"] = hits.into();
         }
         if let Some(limit) = &descriptor.limit {
-            echo["limit"] = format!("requests_per_unit:{} unit:{}", limit.requests_per_unit, limit.unit().as_str_name()).into();
+            echo["limit"] =
+                format!("requests_per_unit:{} unit:{}", limit.requests_per_unit, limit.unit().as_str_name()).into();
         }
         echo
     };
@@ -125,7 +130,8 @@ fn metadata(request: &RateLimitRequest, decision: &Decision) -> Map<String, Valu
 
     let mut merged = Map::new();
     let passed = |status: &&Status| decision.binding(status).is_some_and(|it| status.shadow || !it.reading.over);
-    let of_rules = decision.statuses.iter().filter(passed).filter_map(|status| decision.rule(status)?.metadata.as_deref());
+    let of_rules =
+        decision.statuses.iter().filter(passed).filter_map(|status| decision.rule(status)?.metadata.as_deref());
     of_rules.for_each(|metadata| merge(&mut merged, metadata));
     if !merged.is_empty() {
         fields.insert("metadata".into(), merged.into());

@@ -27,16 +27,26 @@ pub async fn check(app: &App, request: &wire::CheckRequest, deadline: Option<Ins
     app.limiter.decide_within(&call, max_wait, deadline).await
 }
 
-pub async fn usage(app: &App, request: &wire::UsageRequest, deadline: Option<Instant>) -> Result<wire::UsageResponse, Error> {
+pub async fn usage(
+    app: &App,
+    request: &wire::UsageRequest,
+    deadline: Option<Instant>,
+) -> Result<wire::UsageResponse, Error> {
     let usage = app.limiter.usage(&call(&request.domain, &request.descriptors, 0), deadline).await?;
     Ok(wire::UsageResponse { limits: limits(&usage), degraded: usage.degraded })
 }
 
 /// The caller must have passed [`authorize`].
-pub async fn reset(app: &App, request: &wire::ResetRequest, deadline: Option<Instant>) -> Result<wire::ResetResponse, Error> {
+pub async fn reset(
+    app: &App,
+    request: &wire::ResetRequest,
+    deadline: Option<Instant>,
+) -> Result<wire::ResetResponse, Error> {
     let call = call(&request.domain, &request.descriptors, 0);
     let cleared = app.limiter.reset(&call, deadline).await?;
-    for (descriptor, _) in call.descriptors.iter().zip(&cleared.statuses).filter(|(_, it)| cleared.binding(it).is_some()) {
+    for (descriptor, _) in
+        call.descriptors.iter().zip(&cleared.statuses).filter(|(_, it)| cleared.binding(it).is_some())
+    {
         tracing::warn!(domain = request.domain, client = show_descriptor(descriptor.entries()), "reset counters");
     }
     Ok(wire::ResetResponse { limits: limits(&cleared) })

@@ -111,8 +111,10 @@ impl Metrics {
         let registry = Registry::new();
         let counter = |name: &str, help: &str| register(&registry, IntCounter::new(name, help));
         let gauge = |name: &str, help: &str| register(&registry, IntGauge::new(name, help));
-        let counters = |name: &str, label, help: &str| register(&registry, IntCounterVec::new(Opts::new(name, help), &[label]));
-        let gauges = |name: &str, label, help: &str| register(&registry, IntGaugeVec::new(Opts::new(name, help), &[label]));
+        let counters =
+            |name: &str, label, help: &str| register(&registry, IntCounterVec::new(Opts::new(name, help), &[label]));
+        let gauges =
+            |name: &str, label, help: &str| register(&registry, IntGaugeVec::new(Opts::new(name, help), &[label]));
         let histogram = |name: &str, buckets: &[f64], help: &str| {
             register(&registry, Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets.into())))
         };

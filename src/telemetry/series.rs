@@ -138,7 +138,8 @@ mod tests {
             table.get(b"d", [number.to_string().into()], Naming::ByCaller).add(Stat::TotalHits, 1);
         }
         table.get(b"d", [b"rule".into()], Naming::ByRule).add(Stat::TotalHits, 7);
-        let expected = [("__overflow__ __overflow__", 999_996), ("d 0", 1), ("d 1", 1), ("d 2", 1), ("d 3", 1), ("d rule", 7)];
+        let expected =
+            [("__overflow__ __overflow__", 999_996), ("d 0", 1), ("d 1", 1), ("d 2", 1), ("d 3", 1), ("d rule", 7)];
         assert_eq!(hits(&table), expected.map(|(name, value)| (name.to_owned(), value)));
     }
 

@@ -120,7 +120,10 @@ async fn over_http_a_refusal_is_429_with_headers_and_a_message() {
         assert_eq!((reply.status, reply.header("content-type")), (200, "application/json"));
         assert_eq!((reply.number("x-ratelimit-limit"), reply.number("x-ratelimit-remaining")), (3, remaining));
         assert!(!reply.headers.contains_key("retry-after"), "{reply:?}");
-        assert_eq!((&reply.json()["allowed"], &reply.json()["limits"][0]["remaining"]), (&json!(true), &json!(remaining)));
+        assert_eq!(
+            (&reply.json()["allowed"], &reply.json()["limits"][0]["remaining"]),
+            (&json!(true), &json!(remaining))
+        );
     }
     let reply = server.post("/v1/check", &request).await;
     let body = reply.json();
@@ -139,7 +142,8 @@ async fn json_speaks_proto3_json_as_the_reference_does() {
     let reply = server.post("/json", &request).await;
     let reset = &reply.json()["statuses"][0]["durationUntilReset"];
     assert!(reset.as_str().is_some_and(|reset| reset.ends_with('s')), "{reply:?}");
-    let status = json!({"code": "OK", "currentLimit": {"requestsPerUnit": 3, "unit": "YEAR"}, "durationUntilReset": reset});
+    let status =
+        json!({"code": "OK", "currentLimit": {"requestsPerUnit": 3, "unit": "YEAR"}, "durationUntilReset": reset});
     assert_eq!((reply.status, reply.json()), (200, json!({"overallCode": "OK", "statuses": [status]})));
 
     let reply = server.post("/json", &json_request("test", &["fixed_window=a"])).await;
@@ -151,7 +155,8 @@ async fn usage_charges_nothing(store: &Store) {
     let client = server.client().await;
     for algorithm in ALGORITHMS {
         let descriptor = format!("{algorithm}=a");
-        let standing = async || usage(&client, &descriptor).await.iter().map(|it| (it.used, it.remaining)).collect::<Vec<_>>();
+        let standing =
+            async || usage(&client, &descriptor).await.iter().map(|it| (it.used, it.remaining)).collect::<Vec<_>>();
         assert_eq!(standing().await, [(0, 5)], "{algorithm}");
         assert_eq!(client.admitted(2, "test", &[&descriptor]).await, 2);
         assert_eq!(standing().await, [(2, 3)], "{algorithm}");

@@ -32,7 +32,8 @@ on_both_stores!(every_recorded_case_passes);
 
 async fn every_recorded_case_passes(store: &Store) {
     let mut failures = Vec::new();
-    let files: Vec<_> = fs::read_dir(repository("tests/conformance")).unwrap().map(|file| file.unwrap().path()).collect();
+    let files: Vec<_> =
+        fs::read_dir(repository("tests/conformance")).unwrap().map(|file| file.unwrap().path()).collect();
     let files = files.iter().filter(|path| path.extension().is_some_and(|extension| extension == "json"));
     let cases: Vec<Case> =
         files.flat_map(|path| serde_json::from_slice::<Vec<Case>>(&fs::read(path).unwrap()).unwrap()).collect();
@@ -93,7 +94,10 @@ impl Case {
         let server = Headgate::builder();
         let root = server.folder().to_owned();
         fs::create_dir_all(root.join("ratelimit/config")).unwrap();
-        let server = self.files.iter().fold(server, |server, (name, text)| server.file(&format!("ratelimit/config/{name}"), text));
+        let server = self
+            .files
+            .iter()
+            .fold(server, |server, (name, text)| server.file(&format!("ratelimit/config/{name}"), text));
         let server = match store {
             Store::Memory => server.env("BACKEND_TYPE", "memory"),
             Store::Valkey(valkey) => server.envs([
@@ -200,7 +204,8 @@ struct Status {
 
 impl Request {
     fn wire(&self) -> RateLimitRequest {
-        let entry = |Pair { key, value }: &Pair| rate_limit_descriptor::Entry { key: key.clone(), value: value.clone() };
+        let entry =
+            |Pair { key, value }: &Pair| rate_limit_descriptor::Entry { key: key.clone(), value: value.clone() };
         let descriptors = self.descriptors.iter().map(|descriptor| RateLimitDescriptor {
             entries: descriptor.entries.iter().map(entry).collect(),
             limit: descriptor.limit.as_ref().map(|limit| rate_limit_descriptor::RateLimitOverride {
@@ -211,7 +216,11 @@ impl Request {
             hits_addend: descriptor.hits_addend.as_ref().map(|hits| hits.parse().unwrap()),
             is_negative_hits: false,
         });
-        RateLimitRequest { domain: self.domain.clone(), descriptors: descriptors.collect(), hits_addend: self.hits_addend }
+        RateLimitRequest {
+            domain: self.domain.clone(),
+            descriptors: descriptors.collect(),
+            hits_addend: self.hits_addend,
+        }
     }
 }
 
@@ -235,7 +244,10 @@ impl Response {
         let headers = self.response_headers_to_add.iter().enumerate().map(|(index, Pair { key, value })| {
             let got = got.response_headers_to_add.get(index).and_then(|got| got.value.parse().ok());
             let unit = value.strip_prefix("<reset:").and_then(|rest| rest.strip_suffix('>'));
-            HeaderValue { key: key.clone(), value: unit.map_or(value.clone(), |unit| reset(unit, got, during).to_string()) }
+            HeaderValue {
+                key: key.clone(),
+                value: unit.map_or(value.clone(), |unit| reset(unit, got, during).to_string()),
+            }
         });
         RateLimitResponse {
             overall_code: Code::from_str_name(&self.overall_code).unwrap().into(),

@@ -44,9 +44,11 @@ async fn the_console_shows_traffic_and_explains_descriptors() {
     browser.sees("#misses > li .cause", "user").await;
 
     browser.fill("#try-domain", "shop").await;
-    for (descriptor, verdict, detail) in
-        [("plan=free", "Matched", "rules.yaml:5"), ("plan=Free", "No match", "case"), (&format!("user={MARKUP}"), "Matched", MARKUP)]
-    {
+    for (descriptor, verdict, detail) in [
+        ("plan=free", "Matched", "rules.yaml:5"),
+        ("plan=Free", "No match", "case"),
+        (&format!("user={MARKUP}"), "Matched", MARKUP),
+    ] {
         browser.fill("#try-descriptor", descriptor).await;
         browser.click("#try-submit").await;
         browser.sees("#try-result", detail).await;

@@ -66,7 +66,8 @@ async fn another_spelling_of_an_address_gains_nothing() {
 async fn the_client_is_the_nearest_address_that_is_not_a_trusted_proxy() {
     let server = Headgate::with_rules(&once_by("client_ip")).args(["--trusted-proxies", "127.0.0.0/8,10.0.0.0/8"]);
     let server = server.start().await;
-    let forged = ["192.0.2.1", "198.51.100.1, 192.0.2.1", "10.0.0.1,192.0.2.1", "junk, 192.0.2.1", "192.0.2.1, 10.0.0.9"];
+    let forged =
+        ["192.0.2.1", "198.51.100.1, 192.0.2.1", "10.0.0.1,192.0.2.1", "junk, 192.0.2.1", "192.0.2.1, 10.0.0.9"];
     assert_groups(&server, FORWARDED_FOR, &[&forged, &["198.51.100.1"]]).await;
 
     let on_two_lines = [(FORWARDED_FOR, "198.51.100.2"), (FORWARDED_FOR, "192.0.2.1")];

@@ -47,7 +47,8 @@ async fn a_bad_body_is_400_with_its_cause() {
         (with("max_wait", json!("soon")), "max_wait"),
         (with("max_wait", json!("-1s")), "max_wait"),
     ];
-    let paths = [("/v1/check", &in_check[..]), ("/v1/check", &anywhere), ("/v1/usage", &anywhere), ("/json", &anywhere)];
+    let paths =
+        [("/v1/check", &in_check[..]), ("/v1/check", &anywhere), ("/v1/usage", &anywhere), ("/json", &anywhere)];
     for (path, cases) in paths {
         for (body, cause) in cases {
             let request = calls::http().post(server.url(path)).header("content-type", "application/json");

@@ -30,7 +30,8 @@ impl Fixture {
         std::fs::write(&path, config.replace("_timeout 1s", "_timeout 30s")).unwrap();
         // One process, so that killing it leaves no worker behind.
         let options = ["-e", "stderr", "-g", "master_process off;"];
-        let nginx = Process::spawn(Command::new("nginx").args(options).arg("-p").arg(folder.path()).arg("-c").arg(path));
+        let nginx =
+            Process::spawn(Command::new("nginx").args(options).arg("-p").arg(folder.path()).arg("-c").arg(path));
         nginx.listening(port).await;
         nginx.listening(application).await;
         Self { server, port, _nginx: nginx, _folder: folder }
@@ -38,7 +39,8 @@ impl Fixture {
 
     /// A request from the client at 127.0.0.`client`.
     fn request(&self, client: u8, method: http::Method, path: &str) -> reqwest::RequestBuilder {
-        calls::http_from(Ipv4Addr::new(127, 0, 0, client)).request(method, format!("http://127.0.0.1:{}{path}", self.port))
+        calls::http_from(Ipv4Addr::new(127, 0, 0, client))
+            .request(method, format!("http://127.0.0.1:{}{path}", self.port))
     }
 
     async fn get(&self, client: u8, path: &str, headers: &[(&str, &str)]) -> Reply {

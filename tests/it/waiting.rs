@@ -66,7 +66,11 @@ async fn waiters_pass_in_order_and_never_faster_than_the_rate(store: &Store) {
         assert!(response.allowed, "{response:?}");
         assert_eq!(response.limits[1].used, 5 + u64::from(place), "waiter {place} passed out of turn");
         // The store's clock counts whole milliseconds.
-        assert!(passed - start >= place * Duration::from_millis(199), "waiter {place} passed after {:?}", passed - start);
+        assert!(
+            passed - start >= place * Duration::from_millis(199),
+            "waiter {place} passed after {:?}",
+            passed - start
+        );
     }
     waiters_become(&server, 0).await;
 }

@@ -62,8 +62,9 @@ struct Process {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     logs::init(args.process.log_level, args.process.log_format);
     ignored::warn_of_variables();
-    server::run(args.settings()?)?;
-    Ok(ExitCode::SUCCESS)
+    let served = args.settings().and_then(server::run);
+    logs::flush();
+    served.map(|()| ExitCode::SUCCESS)
 }
 
 impl Args {

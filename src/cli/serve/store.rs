@@ -96,7 +96,7 @@ struct Redis {
     /// Check the store's certificate chain, but not its name
     #[arg(long, env = "REDIS_TLS_SKIP_HOSTNAME_VERIFICATION")]
     redis_tls_skip_hostname_verification: bool,
-    /// Above 0, a fixed window that is over its limit is refused from memory until it ends
+    /// Above 0, a fixed window that is over its limit is refused from memory, a second at a time
     #[arg(long, env = "LOCAL_CACHE_SIZE_IN_BYTES", value_name = "BYTES", default_value_t = 0)]
     local_cache_size_in_bytes: u64,
     /// Count limits of one second in a second store

@@ -44,7 +44,10 @@ pub fn routes(app: Arc<App>, on_loopback: bool) -> Router {
         .route("/rlconfig", get(rlconfig))
         .route("/stats", get(stats))
         .layer(map_response(async |response: Response| {
-            ([(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")], response)
+            (
+                [(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")],
+                response,
+            )
         }));
     if on_loopback { routes.layer(map_request(refuse_foreign_host)) } else { routes }.with_state(app)
 }
@@ -56,7 +59,8 @@ fn asset(content_type: &'static str, text: &'static str) -> MethodRouter<Arc<App
 /// A web page can point its own name at loopback, and would then read clients' values from here.
 async fn refuse_foreign_host(request: Request) -> Result<Request, Problem> {
     let host = request.headers().get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let is_local = |host: &str| host.eq_ignore_ascii_case("localhost") || parse_address(host).is_some_and(|it| it.is_loopback());
+    let is_local =
+        |host: &str| host.eq_ignore_ascii_case("localhost") || parse_address(host).is_some_and(|it| it.is_loopback());
     match host {
         Some(host) if is_local(host.host()) => Ok(request),
         _ => Err(Problem::new(StatusCode::FORBIDDEN, "on loopback, the Host must be localhost or a loopback address")),

@@ -18,9 +18,11 @@ pub fn of(app: &App, filter: &str) -> Value {
     let mut store = json!(limiter.store.health());
     store["on_failure"] = limiter.settings.on_store_failure.name().into();
     let degraded = metrics.degraded.collect();
-    let degraded = degraded.iter().flat_map(|family| family.get_metric()).map(|series| series.get_counter().get_value());
+    let degraded =
+        degraded.iter().flat_map(|family| family.get_metric()).map(|series| series.get_counter().get_value());
     store["degraded"] = (degraded.sum::<f64>() as u64).into();
-    let (rule_count, rules) = active.as_deref().map(|active| busiest(active, &filter.to_lowercase())).unwrap_or_default();
+    let (rule_count, rules) =
+        active.as_deref().map(|active| busiest(active, &filter.to_lowercase())).unwrap_or_default();
     let load = app.load.lock().clone();
     json!({
         "version": env!("CARGO_PKG_VERSION"),
@@ -48,7 +50,9 @@ fn busiest(active: &Active, filter: &str) -> (usize, Vec<Value>) {
     let rules = &active.rules;
     let mut found: Vec<_> = rules.rules().iter().filter(|rule| !matches!(rule.effect, Effect::Nothing)).collect();
     let count = found.len();
-    found.retain(|rule| filter.is_empty() || format!("{} {}", rule.domain, rules.path(rule)).to_lowercase().contains(filter));
+    found.retain(|rule| {
+        filter.is_empty() || format!("{} {}", rule.domain, rules.path(rule)).to_lowercase().contains(filter)
+    });
     let mut found: Vec<_> = found.into_iter().map(|rule| (rule, active.calls(rule))).collect();
     found.sort_by_key(|(_, calls)| Reverse(calls.allowed + calls.refused + calls.shadowed));
     let rows = found.into_iter().take(RULES).map(|(rule, calls)| {

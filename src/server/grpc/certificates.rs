@@ -49,7 +49,8 @@ impl Certificates {
         };
         accepted.await.inspect_err(|error| {
             // A probe that only opens the port is no news.
-            let is_probe = error.downcast_ref().is_some_and(|io: &std::io::Error| io.kind() != std::io::ErrorKind::InvalidData);
+            let is_probe =
+                error.downcast_ref().is_some_and(|io: &std::io::Error| io.kind() != std::io::ErrorKind::InvalidData);
             if !is_probe && let Some(more) = self.warnings.admit() {
                 tracing::warn!(cause = format!("{error:#}"), more, "refused a TLS connection");
             }

@@ -10,7 +10,9 @@ use http::{HeaderMap, StatusCode};
 use super::reply::{self, Input, Problem};
 use crate::server::app::App;
 use crate::server::v1;
-use crate::wire::headgate::v1::{CheckRequest, CheckResponse, ResetRequest, ResetResponse, UsageRequest, UsageResponse};
+use crate::wire::headgate::v1::{
+    CheckRequest, CheckResponse, ResetRequest, ResetResponse, UsageRequest, UsageResponse,
+};
 
 /// Spend from every limit that the descriptors match
 #[utoipa::path(post, path = "/v1/check", request_body = CheckRequest, responses(

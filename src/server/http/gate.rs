@@ -68,7 +68,9 @@ pub async fn ask(
             let verdict = if verdict.allows() { Verdict::Allowed } else { verdict };
             ([(VERDICT, verdict.name())], response).into_response()
         }
-        Err(problem) => (problem.status.is_server_error().then_some([(VERDICT, "unavailable")]), problem).into_response(),
+        Err(problem) => {
+            (problem.status.is_server_error().then_some([(VERDICT, "unavailable")]), problem).into_response()
+        }
     }
 }
 

@@ -53,10 +53,12 @@ pub fn metrics_alone(app: Arc<App>, path: String) -> Router {
         true => metrics(app).await,
         false => StatusCode::NOT_FOUND.into_response(),
     };
-    Router::new().fallback(move |app, uri| {
-        let only = only.clone();
-        async move { only(app, uri).await }
-    }).with_state(app)
+    Router::new()
+        .fallback(move |app, uri| {
+            let only = only.clone();
+            async move { only(app, uri).await }
+        })
+        .with_state(app)
 }
 
 pub async fn serve(socket: Socket, routes: Router, stop: CancellationToken) -> anyhow::Result<()> {
@@ -68,7 +70,8 @@ pub async fn serve(socket: Socket, routes: Router, stop: CancellationToken) -> a
     let mut builder = http1::Builder::new();
     // The wait for a head starts when the last answer ends, so it closes idle connections too.
     builder.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_headers(MAX_HEADERS);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(tokio::net::TcpStream::from_std(stream)?), service));
+    let mut connection =
+        pin!(builder.serve_connection(TokioIo::new(tokio::net::TcpStream::from_std(stream)?), service));
     if let Some(ended) = stop.run_until_cancelled(connection.as_mut()).await {
         return Ok(ended?);
     }

@@ -70,7 +70,8 @@ impl Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let challenge = (self.status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))]);
+        let challenge = (self.status == StatusCode::UNAUTHORIZED)
+            .then_some([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))]);
         (self.status, challenge, Json(self)).into_response()
     }
 }

@@ -14,9 +14,9 @@ use crate::limiter::{MAX_DESCRIPTORS, MAX_ENTRIES};
 use crate::server::app::App;
 use crate::server::rls;
 use crate::wire::envoy::extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor};
-use crate::wire::envoy::r#type::v3::RateLimitUnit;
 use crate::wire::envoy::service::ratelimit::v3::rate_limit_response::{Code, DescriptorStatus, RateLimit};
 use crate::wire::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse};
+use crate::wire::envoy::r#type::v3::RateLimitUnit;
 use crate::wire::json::{AtMost, struct_to_json};
 
 #[derive(Deserialize)]

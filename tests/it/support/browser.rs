@@ -33,7 +33,8 @@ pub struct Browser {
 impl Browser {
     pub async fn open(url: &str) -> Self {
         let (port, folder) = (free_port(), TempDir::new().unwrap());
-        let driver = Process::spawn(Command::new("chromedriver").arg(format!("--port={port}")).env("TMPDIR", folder.path()));
+        let driver =
+            Process::spawn(Command::new("chromedriver").arg(format!("--port={port}")).env("TMPDIR", folder.path()));
         driver.listening(port).await;
         let capabilities = json!({"goog:chromeOptions": {"args": OPTIONS}, "goog:loggingPrefs": {"browser": "SEVERE"}});
         let sessions = format!("http://127.0.0.1:{port}/session");

@@ -1,20 +1,20 @@
 //! Starts the programs under test and talks to them.
 
-pub mod calls;
-pub mod stores;
-pub mod sentinel;
-pub mod relay;
-pub mod load;
-pub mod cluster;
 pub mod browser;
+pub mod calls;
 pub mod certs;
+pub mod cluster;
 pub mod envoy;
 pub mod frames;
 pub mod headgate;
+pub mod load;
 pub mod mount;
 pub mod process;
 pub mod proxy;
+pub mod relay;
 pub mod rules;
+pub mod sentinel;
+pub mod stores;
 pub mod valkey;
 pub mod xds;
 

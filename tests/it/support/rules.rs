@@ -4,6 +4,8 @@ pub const ALGORITHMS: [&str; 4] = ["fixed_window", "sliding_window", "sliding_lo
 
 /// Domain `test`, with a key named after each algorithm. A year is too long to end or refill during a test.
 pub fn each_algorithm(limit: usize) -> String {
-    let rule = |name| format!("  - {{key: {name}, rate_limit: {{algorithm: {name}, requests_per_unit: {limit}, unit: year}}}}\n");
+    let rule = |name| {
+        format!("  - {{key: {name}, rate_limit: {{algorithm: {name}, requests_per_unit: {limit}, unit: year}}}}\n")
+    };
     format!("domain: test\ndescriptors:\n{}", ALGORITHMS.map(rule).concat())
 }
