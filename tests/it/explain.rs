@@ -41,7 +41,7 @@ fn json_has_an_explanation_for_each_descriptor() {
 fn bad_input_is_named() {
     assert_ran(explain(&["shop", "plan"]), 2, &["`plan` is not key=value"]);
     assert_ran(headgate(&[], &["explain", "shop", "a=1"]), 2, &["--rules"]);
-    assert_ran(headgate(&[], &["explain", "--server", "localhost:1", "shop", "a=1"]), 2, &["write a URL"]);
+    assert_ran(headgate(&[], &["explain", "--server", "localhost:1", "shop", "a=1"]), 2, &["expected a URL"]);
     assert_ran(
         headgate(&[("r", "domian: a")], &["explain", "--rules", "r", "a", "a=1"]),
         1,
