@@ -47,7 +47,8 @@ async fn a_remembered_refusal_does_not_outlive_its_override() {
     let client = server.client().await;
     let overridden = |requests_per_unit| {
         let (mut request, unit) = (call("fixed_window=a"), RateLimitUnit::Year.into());
-        request.descriptors[0].limit = Some(rate_limit_descriptor::RateLimitOverride { requests_per_unit, unit });
+        request.descriptors[0].limit =
+            Some(rate_limit_descriptor::RateLimitOverride { requests_per_unit, unit, unit_multiplier: None });
         request
     };
     remember(&server, &client, &overridden(2)).await;

@@ -132,6 +132,7 @@ pub fn http() -> reqwest::Client {
 /// An HTTP client that connects from another address in 127.0.0.0/8.
 pub fn http_from(source: Ipv4Addr) -> reqwest::Client {
     // reqwest wants a provider even for plain HTTP. Every call but the first finds it installed.
+    #[expect(deprecated, reason = "the provider that the server uses")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE);
     builder.local_address(Some(source.into())).build().unwrap()
