@@ -70,15 +70,17 @@ pub fn evaluate<'a>(checks: &'a [Check], places: &[usize], held: &mut [Held<'a>]
 fn change(counter: &mut Counter, check: &Check, reading: &Reading, now: Micros) -> bool {
     let Check { limit, hits, .. } = check;
     match check.action {
-        Action::Clear => {
-            *counter = Counter::unspent(limit.algorithm);
-            counter.meter().advance(limit, now);
-        }
+        Action::Clear => {}
         _ if *hits == 0 => return false,
         Action::Take(_) if !reading.charged => return false,
         Action::Take(_) => counter.meter().take(limit, now, *hits),
         Action::Refund => counter.meter().refund(limit, now, *hits),
         Action::Undo { taken_at } => counter.meter().undo(limit, now, *hits, taken_at),
+    }
+    // An emptied counter is not stored, so it starts afresh even for the next check.
+    if check.action == Action::Clear || !matches!(check.action, Action::Take(_)) && counter.meter().used(limit, now) == 0 {
+        *counter = Counter::unspent(limit.algorithm);
+        counter.meter().advance(limit, now);
     }
     true
 }

@@ -55,15 +55,16 @@ local function apply(c, l, action, hits, taken_at, wanted, over, alone, refused,
       over = over and action ~= UNLESS_SPARED
       if wanted - before > hits then short = wanted - before end
     end
-  elseif action == CLEAR then
-    if meter == made[3] then
-      meter.refund(c, l, before)
-    else
+  elseif hits > 0 or action == CLEAR then
+    local is_log = meter == made[3]
+    if action == UNDO then
+      meter.undo(c, l, hits, taken_at)
+    elseif action == REFUND or is_log then
+      meter.refund(c, l, action == REFUND and hits or before)
+    end
+    if (c.used == 0 or action == CLEAR) and not is_log then
       for field, value in pairs(meter.open(c.key, false, l)) do c[field] = value end
     end
-    c.limit = l
-  elseif hits > 0 then
-    if action == REFUND then meter.refund(c, l, hits) else meter.undo(c, l, hits, taken_at) end
     c.limit = l
   end
   replies = replies + 1
