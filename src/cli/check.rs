@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use super::value;
 use crate::rules::{Loaded, Problems};
 use crate::source::{self, Options};
 
@@ -22,12 +23,13 @@ pub struct Args {
 
 // The server's settings that change how rules load.
 #[derive(clap::Args)]
+#[command(mut_args = value::conventions)]
 pub struct RuleArgs {
     /// A file that sets more fields on the rules
     #[arg(long, env = "HEADGATE_OVERLAY", value_name = "PATH")]
     overlay: Option<PathBuf>,
     /// Let several files share a domain
-    #[arg(long, env = "MERGE_DOMAIN_CONFIG", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "MERGE_DOMAIN_CONFIG")]
     merge_domain_config: bool,
 }
 

@@ -29,7 +29,8 @@ struct Cli {
     serve: serve::Args,
 }
 
-#[derive(Subcommand)]
+#[derive(Parser)]
+#[command(name = "headgate")]
 enum Command {
     /// Answer ShouldRateLimit and the other APIs
     Serve(Box<serve::Args>),
@@ -51,11 +52,19 @@ enum Command {
     Reset(remote::ResetArgs),
 }
 
+/// A named command is parsed alone, or clap would also check the server's variables for it.
+fn command() -> Command {
+    if std::env::args_os().nth(1).is_some_and(|word| Command::has_subcommand(&word.to_string_lossy())) {
+        return Command::parse();
+    }
+    let Cli { command, serve } = Cli::parse();
+    command.unwrap_or(Command::Serve(serve.into()))
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let _ = (**crate::tls::PROVIDER).clone().install_default();
-    let Cli { command, serve } = Cli::parse();
-    let ran = match command.unwrap_or(Command::Serve(serve.into())) {
+    let ran = match command() {
         Command::Serve(args) => serve::run(*args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),

@@ -10,6 +10,7 @@ mod listener;
 mod loads;
 mod rls;
 mod settings;
+mod trace;
 mod v1;
 
 use std::sync::Arc;

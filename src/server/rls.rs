@@ -4,10 +4,10 @@ use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
 use super::app::App;
+use super::trace::Trace;
 use crate::algorithm::SECOND;
 use crate::limiter::{Call, Cost, Decision, Descriptor, Error, Finding, Invalid, Override, Status};
 use crate::rules::Unit;
-use crate::telemetry::traces::Span;
 use crate::wire::envoy::config::core::v3::HeaderValue;
 use crate::wire::envoy::extensions::common::ratelimit::v3::RateLimitDescriptor;
 use crate::wire::envoy::extensions::common::ratelimit::v3::rate_limit_descriptor::RateLimitOverride;
@@ -22,19 +22,13 @@ pub async fn decide(
     app: &App,
     request: &RateLimitRequest,
     deadline: Option<Instant>,
-    span: Option<&mut Span>,
+    trace: &mut Trace,
 ) -> Result<RateLimitResponse, Error> {
     let descriptors = request.descriptors.iter().map(|given| descriptor(given, request.hits_addend));
     let descriptors = descriptors.collect::<Result<_, _>>().inspect_err(|_| app.metrics.service_errors.inc())?;
-    let decision = app.limiter.decide(&Call { domain: &request.domain, descriptors }, deadline).await?;
-    if let Some(span) = span.filter(|span| span.is_recording()) {
-        span.set("domain", String::from_utf8_lossy(&request.domain).chars().take(256).collect::<String>());
-        span.set("verdict", decision.verdict.name());
-        span.set("degraded", decision.degraded);
-        if let Some(standing) = decision.tightest() {
-            span.set("limit", decision.name(standing));
-        }
-    }
+    let decided = app.limiter.decide(&Call { domain: &request.domain, descriptors }, deadline).await;
+    trace.note(&request.domain, &decided);
+    let decision = decided?;
 
     let statuses: Vec<_> = decision.statuses.iter().map(|it| status(&decision, it)).collect();
     Ok(RateLimitResponse {

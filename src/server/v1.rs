@@ -7,6 +7,7 @@ use http::header::AUTHORIZATION;
 use tokio::time::Instant;
 
 use super::app::App;
+use super::trace::Trace;
 use crate::algorithm::SECOND;
 use crate::limiter::{Call, Decision, Descriptor, Error, Finding, Invalid, Standing, Verdict};
 use crate::rules::show_descriptor;
@@ -21,10 +22,17 @@ pub enum Unauthorized {
     WrongToken,
 }
 
-pub async fn check(app: &App, request: &wire::CheckRequest, deadline: Option<Instant>) -> Result<Decision, Error> {
+pub async fn check(
+    app: &App,
+    request: &wire::CheckRequest,
+    deadline: Option<Instant>,
+    trace: &mut Trace,
+) -> Result<Decision, Error> {
     let max_wait = Duration::try_from(request.max_wait.unwrap_or_default()).map_err(|_| Invalid::NegativeWait)?;
     let call = call(&request.domain, &request.descriptors, request.cost.unwrap_or(1));
-    app.limiter.decide_within(&call, max_wait, deadline).await
+    let decided = app.limiter.decide_within(&call, max_wait, deadline).await;
+    trace.note(call.domain, &decided);
+    decided
 }
 
 pub async fn usage(

@@ -78,7 +78,9 @@ fn change(counter: &mut Counter, check: &Check, reading: &Reading, now: Micros) 
         Action::Undo { taken_at } => counter.meter().undo(limit, now, *hits, taken_at),
     }
     // An emptied counter is not stored, so it starts afresh even for the next check.
-    if check.action == Action::Clear || !matches!(check.action, Action::Take(_)) && counter.meter().used(limit, now) == 0 {
+    if check.action == Action::Clear
+        || !matches!(check.action, Action::Take(_)) && counter.meter().used(limit, now) == 0
+    {
         *counter = Counter::unspent(limit.algorithm);
         counter.meter().advance(limit, now);
     }

@@ -39,7 +39,6 @@ async fn every_recorded_case_passes(store: &Store) {
         files.flat_map(|path| serde_json::from_slice::<Vec<Case>>(&fs::read(path).unwrap()).unwrap()).collect();
     assert!(!cases.is_empty());
     for case in &cases {
-        println!("{}", case.name);
         if let Err(problem) = case.run(store).await {
             failures.push(format!("{}: {}\n{problem}", case.name, case.why));
         }

@@ -67,11 +67,19 @@ async fn a_client_that_never_finishes_cannot_hold_up_the_exit() {
 }
 
 #[tokio::test]
-async fn ctrl_c_skips_the_delay() {
-    let server = draining("1h", "1h").start().await;
-    assert!(server.client().await.allows("test", &["fixed_window=a"]).await);
-    server.process.signal(Signal::INT);
-    assert!(server.process.exited().await.success());
+async fn the_default_delay_is_for_sigterm_alone_and_a_second_signal_ends_any_delay() {
+    let default = || Headgate::with_rules(&each_algorithm(9));
+    for (builder, signal, delay) in
+        [(default(), Signal::INT, "0ns"), (default(), Signal::TERM, "5s"), (draining("1h", "1h"), Signal::INT, "3600s")]
+    {
+        let server = builder.env("LOG_LEVEL", "info").start().await;
+        server.process.signal(signal);
+        server.process.logged(&format!("draining delay={delay}")).await;
+        if delay != "0ns" {
+            server.process.signal(Signal::INT);
+        }
+        assert!(server.process.exited().await.success());
+    }
 }
 
 #[tokio::test]

@@ -19,7 +19,7 @@ descriptors: [{{key: subject, rate_limit: {{requests_per_unit: 1, unit: year}}}}
 
 async fn ask(server: &Headgate, headers: &[(&str, &str)]) -> Reply {
     let request = calls::http().get(server.url("/v1/gate/test"));
-    calls::send(headers.iter().fold(request, |request, &(name, value)| request.header(name, value))).await
+    calls::send(headers.iter().fold(request, |request, &(name, value)| request.header(name, value.as_bytes()))).await
 }
 
 /// Each group's values of `header` share a counter, which no other group does.

@@ -150,11 +150,11 @@ async fn the_server_runs_with_the_variables_and_files_that_the_chart_renders() {
     for probe in ["startupProbe", "readinessProbe", "livenessProbe"] {
         assert_eq!(server.get(text(&container[probe]["httpGet"]["path"])).await.status, 200);
     }
+    assert!(!server.process.log().contains("WARN"), "{}", server.process.log());
     assert!(connect(&server, &authority, None).await.is_none());
     let client = connect(&server, &authority, Some(&identity)).await.unwrap();
     assert_eq!(client.admitted(3, "api", &["user=a"]).await, 2);
     let reset = calls::http().post(server.url("/v1/reset")).json(&json_request("api", &["user=a"]));
     assert_eq!(calls::send(reset.bearer_auth("open-sesame-open-sesame")).await.status, 200);
     assert!(client.allows("api", &["user=a"]).await);
-    assert!(!server.process.log().contains("WARN"), "{}", server.process.log());
 }

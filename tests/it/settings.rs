@@ -159,7 +159,7 @@ async fn a_bad_setting_stops_the_start_and_names_the_cause() {
 #[tokio::test]
 async fn bad_or_absent_rules_stop_the_start() {
     let (code, log) = ended(Headgate::with_rules(&RULES.replace("year", "yaer"))).await;
-    assert!(matches!(code, 1 | 2) && log.contains("rules.yaml:1") && log.contains("yaer"), "{code}: {log}");
+    assert!(code == 1 && log.contains("rules.yaml:1") && log.contains("yaer"), "{code}: {log}");
     assert_ran(ended(Headgate::builder().env("RUNTIME_ROOT", "absent")).await, 2, &["absent/config"]);
 }
 

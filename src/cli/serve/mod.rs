@@ -7,6 +7,7 @@ mod rules;
 mod store;
 mod telemetry;
 
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use anyhow::bail;
 
 use super::value;
+use crate::rules::Problems;
 use crate::server::{self, Settings};
 use crate::telemetry::logs;
 use crate::tls::Identity;
@@ -64,7 +66,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     ignored::warn_of_variables();
     let served = args.settings().and_then(server::run);
     logs::flush();
-    served.map(|()| ExitCode::SUCCESS)
+    let Err(error) = served else { return Ok(ExitCode::SUCCESS) };
+    writeln!(std::io::stderr(), "{}", error.downcast::<Problems>()?)?;
+    Ok(ExitCode::FAILURE)
 }
 
 impl Args {

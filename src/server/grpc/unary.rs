@@ -16,6 +16,7 @@ use tonic::Status;
 use crate::limiter::{self, Invalid, MAX_DESCRIPTORS, MAX_ENTRIES};
 use crate::server::app::App;
 use crate::server::body::{BodyError, MAX_BODY};
+use crate::server::trace::Trace;
 use crate::server::{rls, v1};
 use crate::telemetry::Method;
 use crate::wire::envoy::service::ratelimit::v3::RateLimitRequest;
@@ -37,17 +38,17 @@ pub fn spawn(app: Arc<App>, method: Method, request: Request, mut respond: Respo
     let (head, body) = request.into_parts();
     // The rest of the caller's time is for the answer to travel.
     let deadline = timeout(&head.headers).map(|timeout| start + timeout - timeout / 4);
-    let mut span = app.tracer.as_ref().map(|tracer| Box::new(tracer.span(method.full_name(), &head.headers)));
+    let mut trace = Trace::start(&app, method.full_name(), &head.headers);
 
     // Two kinds of task, so that the common one is small.
     if method == Method::ShouldRateLimit {
         tokio::spawn(async move {
             let answer = async {
                 let request: RateLimitRequest = read(&app, body).await?;
-                Ok(frame(&rls::decide(&app, &request, deadline, span.as_deref_mut()).await?))
+                Ok(frame(&rls::decide(&app, &request, deadline, &mut trace).await?))
             };
             let answer: Result<_, Status> = answer.await;
-            finish(&app, method, start, span, answer, respond);
+            finish(&app, method, start, trace, answer, respond);
         });
     } else {
         tokio::spawn(async move {
@@ -58,7 +59,7 @@ pub fn spawn(app: Arc<App>, method: Method, request: Request, mut respond: Respo
                         v1::authorize(&app, &head.headers)?;
                         frame(&v1::reset(&app, &read(&app, body).await?, deadline).await?)
                     }
-                    _ => frame(&v1::answer(&v1::check(&app, &read(&app, body).await?, deadline).await?)),
+                    _ => frame(&v1::answer(&v1::check(&app, &read(&app, body).await?, deadline, &mut trace).await?)),
                 })
             };
             // A waiter that hangs up must leave its queue.
@@ -67,7 +68,7 @@ pub fn spawn(app: Arc<App>, method: Method, request: Request, mut respond: Respo
                 _ = poll_fn(|context| respond.poll_reset(context)) => Err(Status::cancelled("the caller hung up")),
                 answer = answer => answer,
             };
-            finish(&app, method, start, span, answer, respond);
+            finish(&app, method, start, trace, answer, respond);
         });
     }
 }
@@ -76,7 +77,7 @@ fn finish(
     app: &App,
     method: Method,
     start: Instant,
-    span: Option<Box<crate::telemetry::traces::Span>>,
+    mut trace: Trace,
     answer: Result<Bytes, Status>,
     mut respond: Respond,
 ) {
@@ -91,7 +92,7 @@ fn finish(
             })
         }
         Err(status) => {
-            span.into_iter().for_each(|mut span| span.fail(status.message().to_owned()));
+            trace.fail(status.message());
             respond.send_response(status.into_http(), true).map(drop)
         }
     };

@@ -9,6 +9,7 @@ use http::{HeaderMap, StatusCode};
 
 use super::reply::{self, Input, Problem};
 use crate::server::app::App;
+use crate::server::trace::Trace;
 use crate::server::v1;
 use crate::wire::headgate::v1::{
     CheckRequest, CheckResponse, ResetRequest, ResetResponse, UsageRequest, UsageResponse,
@@ -20,8 +21,13 @@ use crate::wire::headgate::v1::{
     (status = 403, description = "A `deny` rule refused the call.", body = CheckResponse),
     (status = 429, description = "A limit refused the call.", body = CheckResponse),
 ))]
-pub async fn check(State(app): State<Arc<App>>, Input(request): Input<CheckRequest>) -> Result<Response, Problem> {
-    Ok(reply::verdict(&v1::check(&app, &request, None).await?, StatusCode::TOO_MANY_REQUESTS))
+pub async fn check(
+    State(app): State<Arc<App>>,
+    headers: HeaderMap,
+    Input(request): Input<CheckRequest>,
+) -> Result<Response, Problem> {
+    let mut trace = Trace::start(&app, "/v1/check", &headers);
+    Ok(reply::verdict(&v1::check(&app, &request, None, &mut trace).await?, StatusCode::TOO_MANY_REQUESTS))
 }
 
 /// Report what is used and left of each limit, charging nothing

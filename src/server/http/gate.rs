@@ -15,6 +15,7 @@ use super::Peer;
 use super::reply::{self, Problem};
 use crate::limiter::{Call, Descriptor, Verdict, Visit, parse_address};
 use crate::server::app::App;
+use crate::server::trace::Trace;
 use crate::wire::headgate::v1::CheckResponse;
 
 const VERDICT: &str = "x-headgate-verdict";
@@ -99,7 +100,10 @@ async fn decide(
     }
     let descriptors = found.iter().map(|entries| Descriptor::new(entries.iter().map(|(key, value)| (*key, value)), 1));
     let call = Call { domain: domain.as_bytes(), descriptors: descriptors.collect() };
-    let decision = app.limiter.decide(&call, None).await?;
+    let mut trace = Trace::start(app, "/v1/gate/{domain}", headers);
+    let decided = app.limiter.decide(&call, None).await;
+    trace.note(call.domain, &decided);
+    let decision = decided?;
     Ok((decision.verdict, reply::verdict(&decision, refusal)))
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde::de::Error;
 use serde_json::{Value, json};
@@ -13,6 +13,7 @@ use super::reply::{Input, Problem};
 use crate::limiter::{MAX_DESCRIPTORS, MAX_ENTRIES};
 use crate::server::app::App;
 use crate::server::rls;
+use crate::server::trace::Trace;
 use crate::wire::envoy::extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor};
 use crate::wire::envoy::service::ratelimit::v3::rate_limit_response::{Code, DescriptorStatus, RateLimit};
 use crate::wire::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse};
@@ -81,6 +82,7 @@ impl<'de, T: TryFrom<u64>> Deserialize<'de> for Whole<T> {
 
 pub async fn decide(
     State(app): State<Arc<App>>,
+    headers: HeaderMap,
     Input(request): Input<Request>,
 ) -> Result<(StatusCode, Json<Value>), Problem> {
     let request = RateLimitRequest {
@@ -88,7 +90,7 @@ pub async fn decide(
         descriptors: request.descriptors.into_iter().flat_map(|list| list.0).map(descriptor).collect(),
         hits_addend: request.hits_addend.map_or(0, |hits| hits.0),
     };
-    let answer = rls::decide(&app, &request, None, None).await?;
+    let answer = rls::decide(&app, &request, None, &mut Trace::start(&app, "/json", &headers)).await?;
     let status = if answer.overall_code() == Code::Ok { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
     Ok((status, Json(response(&answer))))
 }

@@ -21,7 +21,12 @@ async fn keys_and_values_keep_their_form() {
         (sliding, "eu:hg1:{8mp}eu1qjjKElK0hAHJYy", "00c7fd7cda330a03000000000300000000", 180_001),
         (log, "eu:hg1:{8mp}+yR8EJ/aNPvr5CcmG", "8030657cda330a000000000000000300000000", 125_001),
         (bucket, "eu:hg1:{8mp}+PYRAeZh2CGbSZDM6", "40124a7dda330a050000000040a5ae02000000", 102_001),
-        (monthly(7, "Europe/Paris"), "eu:hg1:{8mp}81eqieGrJqHomUkb0", "003ceb3f49360a0600000000", (31 * 24 - 1) * 3_600_000 + 1),
+        (
+            monthly(7, "Europe/Paris"),
+            "eu:hg1:{8mp}81eqieGrJqHomUkb0",
+            "003ceb3f49360a0600000000",
+            (31 * 24 - 1) * 3_600_000 + 1,
+        ),
     ] {
         for (seconds, hits) in [(50, 3), (65, 3)] {
             rig.time.set(START + seconds * SECOND);

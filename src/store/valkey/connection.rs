@@ -146,7 +146,15 @@ impl Fault {
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         match error.kind() {
-            ErrorKind::IO | ErrorKind::Canceled | ErrorKind::Timeout | ErrorKind::Protocol | ErrorKind::Routing => {
+            // fred keeps only the `Debug` text of an I/O error, whose last field is the cause.
+            ErrorKind::IO => {
+                let text = error.details();
+                let cause = text.split_once(", message: ").or_else(|| text.split_once(", error: "));
+                Self::Broken(
+                    cause.and_then(|(_, cause)| cause.strip_suffix(" }")).unwrap_or(text).trim_matches('"').into(),
+                )
+            }
+            ErrorKind::Canceled | ErrorKind::Timeout | ErrorKind::Protocol | ErrorKind::Routing => {
                 Self::Broken(error.to_string())
             }
             _ => Self::Reply(error.details().to_owned()),

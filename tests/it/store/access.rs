@@ -116,7 +116,7 @@ async fn tls_checks_both_ends() {
     counts(known("localhost").store(&format!("redis://localhost:{port}")).env("REDIS_TLS", "true")).await;
     counts(known("127.0.0.1").args(["--store-tls-server-name", "store.example.test"])).await;
     counts(any_name()).await;
-    is_turned_away(known("127.0.0.1"), "not valid for name").await;
+    is_turned_away(known("127.0.0.1"), "InvalidCertificate(NotValidForName").await;
     is_turned_away(any_name().env("REDIS_TLS_CACERT", &stranger.certificate), "UnknownIssuer").await;
     is_turned_away(anonymous("127.0.0.1").args(["--store-tls-server-name", "localhost"]), "cannot reach the store")
         .await;

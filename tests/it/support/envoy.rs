@@ -9,7 +9,7 @@ use super::process::Process;
 
 /// An Envoy that has finished starting: its listeners are open and its first health checks are done.
 pub struct Envoy {
-    pub process: Process,
+    _process: Process,
     _folder: TempDir,
 }
 
@@ -26,7 +26,7 @@ impl Envoy {
         for port in listener_ports(config) {
             process.listening(port).await;
         }
-        Self { process, _folder: folder }
+        Self { _process: process, _folder: folder }
     }
 }
 

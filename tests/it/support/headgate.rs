@@ -62,12 +62,6 @@ impl Builder {
         pairs.into_iter().fold(self, |builder, (name, value)| builder.env(name.as_ref(), value))
     }
 
-    /// Drops a variable, such as one of the tests' defaults.
-    pub fn without_env(mut self, name: &str) -> Self {
-        self.env.remove(OsStr::new(name));
-        self
-    }
-
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.args.extend(args.into_iter().map(|arg| arg.as_ref().into()));
         self
@@ -122,12 +116,6 @@ impl Headgate {
 
     pub fn with_rules(text: &str) -> Builder {
         Self::builder().rules(text)
-    }
-
-    /// Kills the server and starts it again. Only ports that the test chose stay the same.
-    pub async fn restart(self) -> Self {
-        drop(self.process);
-        self.builder.start().await
     }
 
     /// A path in the server's working folder.
