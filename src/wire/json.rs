@@ -47,6 +47,13 @@ pub fn entries<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Resu
     AtMost::<T, MAX_ENTRIES>::deserialize(input).map(|list| list.0)
 }
 
+/// JSON has one kind of number, so `5.0` is as whole as `5`.
+pub fn cost<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    let whole = |number: f64| Some(number as u32).filter(|&whole| f64::from(whole) == number);
+    let expected = || D::Error::custom("expected a whole number from 0 to 4294967295");
+    Option::deserialize(input)?.map(|number| whole(number).ok_or_else(expected)).transpose()
+}
+
 /// Seconds with an `s`, as in `"2.5s"`.
 pub mod duration {
     use std::sync::LazyLock;

@@ -43,6 +43,7 @@ async fn a_bad_body_is_400_with_its_cause() {
     ];
     let in_check = [
         (with("cost", json!(-1)), "cost"),
+        (with("cost", json!(1.5)), "cost"),
         (with("cost", json!(1_u64 << 32)), "cost"),
         (with("max_wait", json!("soon")), "max_wait"),
         (with("max_wait", json!("-1s")), "max_wait"),
@@ -57,7 +58,8 @@ async fn a_bad_body_is_400_with_its_cause() {
             assert!(path == "/json" || reply.json()["message"].is_string(), "{reply:?}");
         }
     }
-    assert_eq!(server.post("/v1/check", &json_request("test", &["fixed_window=a"])).await.status, 200);
+    let whole = serde_json::from_str(&with("cost", json!(1.0))).unwrap();
+    assert_eq!(server.post("/v1/check", &whole).await.status, 200);
 }
 
 #[tokio::test]
