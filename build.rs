@@ -28,7 +28,8 @@ const JSON_FIELDS: [(&str, &str); 7] = [
     ("Limit.descriptor", "#[schema(maximum = 1023)]"),
     ("Limit.remaining", "#[schema(format = Int64)]"),
 ];
-const COST: &str = "#[serde(default, deserialize_with = \"json::cost\")] #[schema(format = Int64, maximum = 4294967295_u64)]";
+const COST: &str =
+    "#[serde(default, deserialize_with = \"json::cost\")] #[schema(format = Int64, maximum = 4294967295_u64)]";
 const DESCRIPTORS: &str =
     "#[serde(deserialize_with = \"json::descriptors\")] #[schema(min_items = 1, max_items = 1024)]";
 

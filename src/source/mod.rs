@@ -24,7 +24,7 @@ pub enum Source {
     Files {
         path: PathBuf,
     },
-    Xds(XdsSettings),
+    Xds(Box<XdsSettings>),
 }
 
 impl fmt::Display for Source {
@@ -61,7 +61,7 @@ pub async fn watch(
             Ok(loader.follow_files(files::changes(Paths { rules: Some(path), overlay }, reload)).await)
         }
         Source::Xds(settings) => {
-            let client = Client::new(settings)?;
+            let client = Client::new(*settings)?;
             let (sender, updates) = mpsc::channel(1);
             tokio::select! {
                 never = client.run(sender) => Ok(never),

@@ -109,7 +109,7 @@ impl Args {
             return Ok(Source::Files { path });
         }
         if self.config_type == ConfigType::GrpcXdsSotw {
-            return self.xds.settings().map(Source::Xds);
+            return self.xds.settings().map(Box::new).map(Source::Xds);
         }
         let mut path = self.runtime_root.clone().unwrap_or("/srv/runtime_data/current".into());
         let app = self.runtime_appdirectory.as_deref().unwrap_or(Path::new("config"));
