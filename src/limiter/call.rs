@@ -8,7 +8,7 @@ use crate::rules::Unit;
 pub const MAX_DESCRIPTORS: usize = 1024;
 pub const MAX_ENTRIES: usize = 64;
 /// Bounds how long one call can hold the store.
-pub const MAX_LIMITS: usize = 8192;
+pub const MAX_LIMITS: usize = 4096;
 
 /// Keys and values are bytes, since Envoy forwards whatever a client sent.
 pub type Entry<'a> = (&'a [u8], &'a [u8]);

@@ -184,7 +184,8 @@ impl Planner<'_> {
             (Purpose::Attempt, Cost::Hits(hits)) => (Charge::IfAllowed, hits),
             (Purpose::Decide, Cost::Hits(hits)) => match limit.charge {
                 Charging::AsTheReference if self.settings.stop_increment => (Charge::UnlessSpared, hits),
-                Charging::AsTheReference | Charging::Always => (Charge::Always, hits),
+                Charging::AsTheReference => (Charge::UnlessCached, hits),
+                Charging::Always => (Charge::Always, hits),
                 Charging::IfAllowed => {
                     rule.filter(|_| hits == 0).inspect(|rule| self.warn_of_budget(rule));
                     (Charge::IfAllowed, hits)

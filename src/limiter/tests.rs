@@ -124,6 +124,17 @@ async fn an_override_resizes_one_limit_and_keeps_the_rest() {
 }
 
 #[tokio::test]
+async fn an_override_keeps_the_flags_of_a_rule_that_a_network_or_regex_leads_to() {
+    let rule = "shadow_mode: true, rate_limit: {requests_per_unit: 9, unit: day}";
+    let rig = Rig::new(&format!(
+        "{{key: ip, cidr: 10.0.0.0/8, {rule}}}, {{key: a, regex: b+, descriptors: [{{key: c, {rule}}}]}}"
+    ));
+    for descriptor in ["ip=10.0.0.1", "a=bb,c=d"] {
+        assert_eq!(rig.decide([resized(descriptor, 0, Unit::Day)]).await.verdict, Verdict::Shadowed);
+    }
+}
+
+#[tokio::test]
 async fn deny_beats_an_override_charges_nothing_and_lets_a_refund_through() {
     let rig = Rig::new("{key: banned, deny: true}, {key: user, rate_limit: {requests_per_unit: 9, unit: day}}");
     rig.decide([hits("user=a", 5)]).await;

@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use regex::Regex;
+use regex_automata::meta::Regex;
 
 use super::level::Level;
 use super::pattern::{Pattern, Wildcard, whole_regex};
@@ -13,8 +13,8 @@ use super::set::label;
 use super::spec::{DomainSpec, RuleSpec, Settings};
 use super::{Domain, Effect, Rule, RuleId, RuleSet, Selector, limit};
 
-/// Different ones in a load. Each takes far more memory and time than its text suggests.
-const MAX_REGEXES: usize = 10_000;
+/// For all of a load's regexes. Each takes far more memory than its text suggests.
+const MAX_REGEX_BYTES: usize = 64 << 20;
 
 /// Joins the documents that share a domain, if that is `allowed`.
 pub fn merge(specs: Vec<DomainSpec>, allowed: bool, report: &mut Report) -> Vec<DomainSpec> {
@@ -48,7 +48,7 @@ fn disagreement(one: &Settings, other: &Settings) -> Option<&'static str> {
 }
 
 pub fn compile(domains: Vec<DomainSpec>, report: &mut Report) -> RuleSet {
-    let mut compiler = Compiler { set: RuleSet::default(), regexes: AHashMap::new(), report };
+    let mut compiler = Compiler { set: RuleSet::default(), regexes: AHashMap::new(), regex_bytes: 0, report };
     for DomainSpec { name, settings, rules, .. } in domains {
         let name = Arc::<str>::from(name);
         let top = compiler.level(&name, None, rules);
@@ -62,6 +62,7 @@ pub fn compile(domains: Vec<DomainSpec>, report: &mut Report) -> RuleSet {
 struct Compiler<'r, 'a> {
     set: RuleSet,
     regexes: AHashMap<Box<str>, Regex>,
+    regex_bytes: usize,
     report: &'r mut Report<'a>,
 }
 
@@ -112,11 +113,13 @@ impl Compiler<'_, '_> {
     fn regex(&mut self, text: &str, at: Place) -> Result<Regex, Fault> {
         if let Some(regex) = self.regexes.get(text) {
             return Ok(regex.clone());
-        } else if self.regexes.len() == MAX_REGEXES {
-            return Err(at.fault(format!("there are more than {MAX_REGEXES} regexes"), "use exact values or wildcards"));
+        } else if self.regex_bytes > MAX_REGEX_BYTES {
+            let message = format!("the regexes take more than {} MiB once compiled", MAX_REGEX_BYTES >> 20);
+            return Err(at.fault(message, r"use exact values or wildcards, or ASCII classes such as `[a-z]` for `\w`"));
         }
         let fix = "the syntax is that of Rust's regex crate, which has no look-around or backreferences";
         let regex = whole_regex(text).map_err(|cause| at.fault(format!("this regex is not valid: {cause}"), fix))?;
+        self.regex_bytes += regex.memory_usage();
         self.regexes.insert(text.into(), regex.clone());
         Ok(regex)
     }
@@ -126,6 +129,10 @@ impl Compiler<'_, '_> {
             faults.into_iter().for_each(|fault| self.report.error(fault));
             Box::default()
         });
+        let above =
+            std::iter::successors(parent, |&id| self.set.rules[id].parent).map(|id| &self.set.rules[id].selector);
+        let has_new_selector =
+            above.chain([&spec.selector]).any(|it| matches!(it, Selector::Cidr(_) | Selector::Regex(_)));
         Rule {
             id: self.set.rules.len(),
             parent,
@@ -146,7 +153,10 @@ impl Compiler<'_, '_> {
             detailed_metric: spec.detailed_metric,
             value_to_metric: spec.value_to_metric,
             shares_on_path: spec.share_threshold || parent.is_some_and(|id| self.set.rules[id].shares_on_path),
-            extended: spec.listed || spec.deny || spec.limits.iter().any(|limit| !limit.tuning.is_empty()),
+            extended: has_new_selector
+                || spec.listed
+                || spec.deny
+                || spec.limits.iter().any(|limit| !limit.tuning.is_empty()),
             origin: self.report.origin(spec.at),
         }
     }

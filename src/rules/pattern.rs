@@ -1,6 +1,12 @@
 //! Wildcards and regular expressions.
 
-use regex::{Regex, RegexBuilder};
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::error::Error;
+use std::fmt::Display;
+
+use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
 
 /// Text in which `*` is any run of bytes, even none.
 #[derive(Debug)]
@@ -31,19 +37,23 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    pub fn matches(&self, value: &[u8]) -> bool {
+    /// `text` keeps the value as text from one pattern to the next.
+    pub fn matches<'a>(&self, value: &'a [u8], text: &OnceCell<Cow<'a, str>>) -> bool {
         match self {
             Self::Wildcard(wildcard) => wildcard.matches(value),
             // On raw bytes `.*` would stop at one that is not UTF-8, and let a client slip past the rule.
-            Self::Regex(regex) => regex.is_match(&String::from_utf8_lossy(value)),
+            Self::Regex(regex) => regex.is_match(&**text.get_or_init(|| String::from_utf8_lossy(value))),
         }
     }
 }
 
 /// A regex that must match a whole value, line breaks included. The error is one line.
 pub fn whole_regex(pattern: &str) -> Result<Regex, String> {
+    let last_line =
+        |error: &dyn Display| error.to_string().lines().last().unwrap_or_default().replacen("error: ", "", 1);
     // Checked alone first, since `a)|(b` would be valid between the brackets.
-    Regex::new(pattern)
-        .and_then(|_| RegexBuilder::new(&format!(r"\A(?:{pattern})\z")).dot_matches_new_line(true).build())
-        .map_err(|error| error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
+    syntax::parse(pattern).map_err(|error| last_line(&error))?;
+    let regex =
+        Regex::builder().syntax(syntax::Config::new().dot_matches_new_line(true)).build(&format!(r"\A(?:{pattern})\z"));
+    regex.map_err(|error| last_line(&error.source().unwrap_or(&error)))
 }

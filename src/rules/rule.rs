@@ -30,7 +30,7 @@ pub struct Rule {
     pub value_to_metric: bool,
     /// This rule or one above it has `share_threshold`.
     pub shares_on_path: bool,
-    /// Its effect uses a field that the reference lacks: `rate_limits`, `deny` or a limit's new fields.
+    /// It uses a field that the reference lacks, or lies below a `cidr` or `regex`.
     pub extended: bool,
     pub origin: Origin,
 }

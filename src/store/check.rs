@@ -37,6 +37,8 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Charge {
     Always,
+    /// The reference's default: always, unless its local cache knows that the limit is over.
+    UnlessCached,
     /// If they fit, and the call is allowed.
     IfAllowed,
     /// The reference's stop flag: always, unless only other checks were over from the start.
@@ -92,7 +94,7 @@ impl Tally {
     /// Decides whether a take is charged. One that the stop flag spares is not over either.
     pub fn settle(self, charge: Charge, reading: &mut Reading) {
         reading.charged = match charge {
-            Charge::Always => true,
+            Charge::Always | Charge::UnlessCached => true,
             Charge::IfAllowed => !self.refused && !reading.over,
             Charge::UnlessSpared => !self.refused_alone || reading.over_alone,
             Charge::Never => false,

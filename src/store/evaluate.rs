@@ -37,7 +37,7 @@ pub fn evaluate<'a>(checks: &'a [Check], places: &[usize], held: &mut [Held<'a>]
             Action::Take(charge) => {
                 reading.over = reading.after > capacity.into();
                 reading.over_alone = reading.over && held.initial + check.hits > capacity.into();
-                if !reading.over || matches!(charge, Charge::Always | Charge::UnlessSpared) {
+                if !reading.over || matches!(charge, Charge::Always | Charge::UnlessCached | Charge::UnlessSpared) {
                     held.projected = reading.after;
                 }
             }

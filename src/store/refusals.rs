@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::AcqRel, Ordering::Acquir
 use parking_lot::Mutex;
 
 use super::check::Tally;
-use super::{Action, Charge, Check, PerCheck, Reading};
-use crate::algorithm::{Algorithm, Micros, SECOND};
+use super::{Action, Charge, Check, PerCheck, Reading, Role};
+use crate::algorithm::{Micros, SECOND};
 
 const CALLS: usize = 4096;
 const STRIPES: usize = 1 << 16;
@@ -23,6 +23,8 @@ pub struct Refusals {
     calls: Box<[Mutex<Option<Remembered>>]>,
     /// Counts the changes to the counters that hash to each stripe.
     changes: Box<[AtomicU32]>,
+    /// The last second in which a counter of each stripe was over.
+    over_at: Box<[AtomicU32]>,
     /// Nothing is remembered beyond this time, so most traffic looks no further.
     latest: AtomicU64,
     hasher: ahash::RandomState,
@@ -45,12 +47,12 @@ pub struct Version(u32);
 impl Refusals {
     pub fn new(skip_charges: bool) -> Self {
         let calls = std::iter::repeat_with(Mutex::default).take(CALLS).collect();
-        let changes = std::iter::repeat_with(AtomicU32::default).take(STRIPES).collect();
-        Self { calls, changes, latest: AtomicU64::new(0), hasher: ahash::RandomState::new(), skip_charges }
+        let [changes, over_at] = [(); 2].map(|()| std::iter::repeat_with(AtomicU32::default).take(STRIPES).collect());
+        Self { calls, changes, over_at, latest: AtomicU64::new(0), hasher: ahash::RandomState::new(), skip_charges }
     }
 
     pub fn version(&self, checks: &[Check]) -> Version {
-        Version(checks.iter().fold(0, |sum, check| sum.wrapping_add(self.stripe(check).load(Acquire))))
+        Version(checks.iter().fold(0, |sum, check| sum.wrapping_add(self.changes[stripe(check)].load(Acquire))))
     }
 
     pub fn recall(&self, checks: &[Check], version: Version, now: Micros) -> Option<PerCheck<Reading>> {
@@ -75,7 +77,10 @@ impl Refusals {
                 Action::Refund | Action::Clear | Action::Undo { .. } => true,
             };
             if changed {
-                self.stripe(check).fetch_add(1, AcqRel);
+                self.changes[stripe(check)].fetch_add(1, AcqRel);
+            }
+            if readings.is_some_and(|all| all[index].over) {
+                self.over_at[stripe(check)].store((sent / SECOND) as u32, Relaxed);
             }
         }
 
@@ -83,7 +88,8 @@ impl Refusals {
         let is_free = |(check, reading): (&Check, &Reading)| match check.action {
             Action::Take(Charge::Never) | Action::Refund | Action::Clear | Action::Undo { .. } => false,
             Action::Take(_) if !reading.charged || check.hits == 0 => true,
-            Action::Take(_) => self.skip_charges && reading.over && check.limit.algorithm == Algorithm::FixedWindow,
+            Action::Take(Charge::UnlessCached | Charge::UnlessSpared) => self.skip_charges && reading.over,
+            Action::Take(Charge::Always | Charge::IfAllowed) => false,
         };
         if checks.len() <= MAX_CHECKS && checks.iter().zip(readings).all(is_free) && Tally::of(checks, readings).refused
         {
@@ -96,9 +102,10 @@ impl Refusals {
         }
     }
 
-    fn stripe(&self, check: &Check) -> &AtomicU32 {
-        let [.., high, low] = *check.key.bytes();
-        &self.changes[usize::from(u16::from_be_bytes([high, low]))]
+    /// A guess, from the last second or two, that this check will refuse its call.
+    pub fn suspects(&self, check: &Check, now: Micros) -> bool {
+        let was_over = u64::from(self.over_at[stripe(check)].load(Relaxed)) + 1 >= now / SECOND;
+        check.role == Role::Enforced && (was_over || check.hits > check.limit.capacity.into())
     }
 
     fn fingerprint(&self, checks: &[Check]) -> u64 {
@@ -108,4 +115,9 @@ impl Refusals {
             .for_each(|check| (check.key, &check.limit, check.hits, check.action, check.role).hash(&mut hasher));
         hasher.finish()
     }
+}
+
+fn stripe(check: &Check) -> usize {
+    let [.., high, low] = *check.key.bytes();
+    u16::from_be_bytes([high, low]).into()
 }

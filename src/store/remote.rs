@@ -11,7 +11,7 @@ use super::check::Tally;
 use super::memory::Memory;
 use super::refusals::Refusals;
 use super::valkey::{Unanswered, Valkey};
-use super::{Action, Cause, Check, Failure, Outcome, PerCheck, Reading, Role};
+use super::{Action, Cause, Charge, Check, Failure, Outcome, PerCheck, Reading, Role};
 use crate::algorithm::{Micros, SECOND};
 use crate::policy::FailurePolicy;
 use crate::telemetry::{Metrics, Throttle};
@@ -117,13 +117,24 @@ impl Remote {
         }
     }
 
+    /// Undoing a bucket's take forfeits its refill since, so a flood of refused calls could drain it. The parts
+    /// that are likely to refuse therefore go first.
     async fn scatter(&self, call: &mut Scattered<'_>) {
+        let (checks, now) = (call.checks, call.now);
+        let is_suspect = |part: &Vec<usize>| part.iter().any(|&at| self.refusals.suspects(&checks[at], now));
+        let parts = group(0..checks.len(), |position| self.place(&checks[position], now));
+        let (suspects, others) = parts.into_iter().partition(is_suspect);
+        self.ask_parts(call, suspects).await;
+        self.ask_parts(call, others).await;
+    }
+
+    async fn ask_parts(&self, call: &mut Scattered<'_>, mut parts: Vec<Vec<usize>>) {
         let (checks, now, deadline) = (call.checks, call.now, call.deadline);
-        let mut parts = group(0..checks.len(), |position| self.place(&checks[position], now));
         while !parts.is_empty() {
+            let refused = Tally::of(checks, &call.readings).refused;
             let asked = parts.drain(..).map(async |positions| {
                 let place = self.place(&checks[positions[0]], now);
-                let part: PerCheck<_> = positions.iter().map(|&position| as_part(&checks[position])).collect();
+                let part: PerCheck<_> = positions.iter().map(|&at| as_part(&checks[at], refused)).collect();
                 let answer = self.servers[place.server].apply(&part, place.slot, now, deadline).await;
                 (Part { place: Some(place), positions }, answer)
             });
@@ -189,7 +200,7 @@ impl Remote {
     }
 
     fn as_local(&self, check: &Check) -> Check {
-        let mut check = as_part(check);
+        let mut check = as_part(check, false);
         check.limit.rate = check.limit.rate.div_ceil(self.local_replicas);
         check.limit.capacity = check.limit.capacity.div_ceil(self.local_replicas);
         check
@@ -217,9 +228,11 @@ impl Scattered<'_> {
     }
 }
 
-/// A part cannot tell whether all the call's quota descriptors are over.
-fn as_part(check: &Check) -> Check {
-    Check { role: if check.role == Role::Enforced { Role::Enforced } else { Role::Advisory }, ..check.clone() }
+/// A part cannot tell whether all the call's quota descriptors are over, or that another part has `refused` it.
+fn as_part(check: &Check, refused: bool) -> Check {
+    let role = if check.role == Role::Enforced { Role::Enforced } else { Role::Advisory };
+    let is_spared = refused && check.action == Action::Take(Charge::IfAllowed);
+    Check { role, action: if is_spared { Action::Take(Charge::Never) } else { check.action }, ..check.clone() }
 }
 
 fn group<K: Ord>(positions: impl IntoIterator<Item = usize>, key: impl Fn(usize) -> K) -> Vec<Vec<usize>> {

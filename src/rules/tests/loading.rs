@@ -254,3 +254,10 @@ fn damaged_files_load_or_give_a_located_error() {
         }
     }
 }
+
+#[test]
+fn regexes_have_a_budget_of_memory() {
+    let rules: Vec<_> = (0..100).map(|index| format!(r"key: a, regex: '\w{{1,64}}@{index}'")).collect();
+    let message = RuleSet::parse("rules", &file(&rules)).err().unwrap().to_string();
+    assert!(message.contains("the regexes take more than 64 MiB"), "{message}");
+}

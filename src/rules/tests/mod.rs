@@ -4,7 +4,6 @@ mod explaining;
 mod loading;
 mod matching;
 mod overlaying;
-mod scale;
 
 use super::*;
 

@@ -91,7 +91,7 @@ impl Memory {
             match (Slot::pack(held.counter, limit, now), shard.get_mut(key_hash, is_key)) {
                 (Some(slot), Some((_, stored))) => *stored.get_mut() = slot,
                 (Some(slot), None) => {
-                    shard.insert(key_hash, (*key, SharedValue::new(slot)), |(key, _)| hash(key));
+                    shard.insert(key_hash, (*key, SharedValue::new(slot.into_newcomer())), |(key, _)| hash(key));
                     if self.len.fetch_add(1, Relaxed) >= self.max_counters {
                         grown.push((shard_of(key_hash), *key));
                     }

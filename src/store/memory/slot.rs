@@ -74,6 +74,13 @@ impl Slot {
         *pressure = (*pressure).max(REFUSED);
     }
 
+    /// One oversized call makes no refused client, or a flood of them would push out the real ones.
+    pub fn into_newcomer(mut self) -> Self {
+        let (Self::Packed { pressure, .. } | Self::Log { pressure, .. }) = &mut self;
+        *pressure = (*pressure).min(FULL as u8);
+        self
+    }
+
     pub fn was_refused(worth: u8) -> bool {
         worth >= REFUSED
     }
@@ -92,5 +99,10 @@ const REFUSED: u8 = FULL as u8 + 1;
 /// The share of the limit that is spent, from 1 to [`FULL`]. Beyond the limit, one more for each doubling.
 fn pressure(used: u64, limit: &Limit) -> u8 {
     let capacity = u64::from(limit.capacity);
-    if used > capacity { REFUSED + (used - capacity).ilog2() as u8 } else { (used * FULL).div_ceil(capacity) as u8 }
+    match used.checked_sub(capacity + 1) {
+        // A limit of zero refuses with or without its counter.
+        _ if capacity == 0 => 1,
+        Some(beyond) => REFUSED + (beyond + 1).ilog2() as u8,
+        None => (used * FULL).div_ceil(capacity) as u8,
+    }
 }

@@ -30,6 +30,23 @@ async fn a_flood_of_new_keys_frees_no_refused_client_and_locks_nobody_out() {
 }
 
 #[tokio::test]
+async fn a_flood_that_is_refused_at_first_sight_frees_no_refused_client() {
+    for (size, calls) in [(0, 3), (5, 1)] {
+        let rig = Rig::capped(100);
+        let refused: Vec<_> =
+            (0..10).map(|n| hit(&format!("refused{n}"), limit(Algorithm::TokenBucket, 5, DAY))).collect();
+        for check in &refused {
+            assert_eq!(rig.admitted(6, &[check]).await, 5);
+        }
+        for user in 0..1000 {
+            let check = hit(&user.to_string(), limit(Algorithm::FixedWindow, size, DAY));
+            assert_eq!(rig.admitted(calls, &[&check.times(99).charge(Charge::Always)]).await, 0);
+        }
+        assert!(rig.apply(&refused).await.iter().all(|reading| reading.over), "a limit of {size}");
+    }
+}
+
+#[tokio::test]
 async fn the_least_spent_go_first() {
     let (rig, limit) = (Rig::capped(CAP), limit(Algorithm::FixedWindow, 100, HOUR));
     let busy: Vec<_> = (0..CAP / 2).map(|user| hit(&format!("busy{user}"), limit.clone()).times(30)).collect();

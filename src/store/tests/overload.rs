@@ -29,3 +29,11 @@ async fn a_call_that_expires_in_the_queue_is_never_sent() {
     assert_eq!(outcome.err().map(|failure| failure.cause), Some(Cause::Timeout));
     assert_eq!(rig.used(&call[0]).await, 0);
 }
+
+#[tokio::test]
+async fn large_calls_leave_one_at_a_time() {
+    let rig = Rig::on(VALKEY).await;
+    let call: Vec<_> = (0..1024).map(|user| hit(&user.to_string(), limit(Algorithm::FixedWindow, 9, HOUR))).collect();
+    join_all((0..3).map(|_| rig.apply(&call))).await;
+    assert_eq!(rig.store.metrics.store_duration.get_sample_count(), 3);
+}

@@ -39,14 +39,16 @@ async fn a_smaller_call_is_not_refused_for_a_larger_one() {
 
 #[tokio::test]
 async fn hits_that_count_reach_valkey_unless_the_local_cache_is_on() {
-    for (local_cache, counted) in [(false, 10), (true, 3)] {
+    for (local_cache, charge, counted) in
+        [(false, Charge::UnlessCached, 10), (true, Charge::UnlessCached, 3), (true, Charge::Always, 10)]
+    {
         let server = Server::start().await;
         let rig = Rig::with(server, |settings| settings.local_cache = local_cache).await;
-        let check = hit("ann", limit(FixedWindow, 2, MINUTE)).charge(Charge::Always);
+        let check = hit("ann", limit(FixedWindow, 2, MINUTE)).charge(charge);
         assert_eq!(rig.admitted(10, &[&check]).await, 2);
         assert_eq!(rig.used(&check).await, counted);
 
-        let other = hit("bob", limit(FixedWindow, 99, MINUTE)).charge(Charge::Always);
+        let other = hit("bob", limit(FixedWindow, 99, MINUTE)).charge(charge);
         assert_eq!(rig.admitted(10, &[&check, &other]).await, 0);
         assert_eq!(rig.used(&other).await, 10, "a limit that is not over is always charged");
     }

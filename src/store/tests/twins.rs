@@ -158,15 +158,31 @@ async fn long_logs_are_searched_and_trimmed_alike() {
     assert!((250..=150 + 128).contains(&longest), "a flood left {longest} entries");
 }
 
-#[tokio::test]
-async fn taking_and_giving_back_across_slots_ends_as_one_step_would() {
+/// One primary with every slot.
+async fn cluster() -> Rig {
     let bus_port = free_port().to_string();
     let server = Server::start_with(VALKEY, &["--cluster-enabled", "yes", "--cluster-port", &bus_port]).await;
     server.run("CLUSTER ADDSLOTSRANGE 0 16383");
     eventually("the cluster to form", async || server.cli(&["CLUSTER", "INFO"]).contains("state:ok")).await;
     let layout = valkey::Layout::cluster(&server.address()).unwrap();
-    let (cluster, memory) = (Rig::with(server, |settings| settings.main.address.layout = layout).await, Rig::memory());
+    Rig::with(server, |settings| settings.main.address.layout = layout).await
+}
 
+#[tokio::test]
+async fn a_flood_that_one_slot_refuses_takes_nothing_from_a_bucket_in_another() {
+    let (rig, bucket) = (cluster().await, hit("team", limit(Algorithm::TokenBucket, 1000, SECOND)));
+    let spent = hit("ann", limit(Algorithm::FixedWindow, 1, HOUR)).charge(Charge::Always);
+    assert_eq!(rig.admitted(2, &[&spent]).await, 1);
+    for refusing in [spent, hit("bob", limit(Algorithm::FixedWindow, 0, HOUR)).charge(Charge::Always)] {
+        let writes = rig.server().statistic("cmdstat_set:calls=");
+        assert_eq!(rig.admitted(20, &[&bucket, &refusing]).await, 0);
+        assert_eq!(rig.server().statistic("cmdstat_set:calls=") - writes, 20, "only the window is written");
+    }
+}
+
+#[tokio::test]
+async fn taking_and_giving_back_across_slots_ends_as_one_step_would() {
+    let (cluster, memory) = (cluster().await, Rig::memory());
     let verdicts =
         |all: PerCheck<Reading>| all.iter().map(|one| (one.over, one.charged, one.after)).collect::<Vec<_>>();
     for seed in 0..40 {

@@ -21,7 +21,8 @@ use crate::workers::Workers;
 
 /// Jobs waiting in one lane. More than this could not be answered within Envoy's deadline anyway.
 const QUEUE: usize = 4096;
-const JOBS_PER_FLIGHT: usize = 1024;
+/// A flight takes no further job once it has this many, so that large calls cannot make it overdue.
+const CHECKS_PER_FLIGHT: usize = 1024;
 /// An idle connection is tried this often, so that its death is known before a call finds it.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(25);
@@ -136,12 +137,22 @@ impl Lane {
             let waiting = tokio::select! {
                 biased;
                 () = connection.closed() => return Ok(()),
-                waiting = timeout(HEARTBEAT, queue.recv_many(&mut jobs, JOBS_PER_FLIGHT)) => waiting,
+                waiting = timeout(HEARTBEAT, queue.recv()) => waiting,
             };
             let flight = self.flight(&connection);
             match waiting {
-                Ok(0) => return Ok(()),
-                Ok(_) => self.watch(flight.run(&mut jobs, &mut input)).await?,
+                Ok(None) => return Ok(()),
+                Ok(Some(first)) => {
+                    let mut checks = first.checks.len();
+                    jobs.push(first);
+                    while checks < CHECKS_PER_FLIGHT
+                        && let Ok(job) = queue.try_recv()
+                    {
+                        checks += job.checks.len();
+                        jobs.push(job);
+                    }
+                    self.watch(flight.run(&mut jobs, &mut input)).await?;
+                }
                 Err(_) => self.watch(flight.probe()).await?,
             }
         }

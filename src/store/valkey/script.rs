@@ -79,7 +79,7 @@ impl Input {
         for (left, check) in (0..checks.len() as u16).rev().zip(checks) {
             let (key, limit) = (self.key(prefix, check, now), self.limit(check, now));
             let action = match check.action {
-                Action::Take(Charge::Always) => 1,
+                Action::Take(Charge::Always | Charge::UnlessCached) => 1,
                 Action::Take(Charge::UnlessSpared) => 2,
                 Action::Take(Charge::IfAllowed) => 3,
                 Action::Take(Charge::Never) => 4,

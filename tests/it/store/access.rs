@@ -90,7 +90,7 @@ async fn a_wrong_password_gets_the_policy_until_the_password_file_is_mended() {
 
 #[tokio::test]
 async fn sentinels_have_a_password_of_their_own() {
-    let watched = crate::support::sentinel::Sentinel::start().await;
+    let watched = crate::support::sentinel::Sentinel::start(VALKEY).await;
     watched.primary.run("ACL SETUSER app on >data ~* +@all");
     watched.sentinel.run("ACL SETUSER default >watch");
     let builder = || server(&watched.url()).env("REDIS_AUTH", "app:data");

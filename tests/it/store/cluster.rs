@@ -2,7 +2,14 @@
 
 use super::*;
 use crate::support::cluster::Cluster;
-use crate::support::valkey::Valkey;
+use crate::support::valkey::{VALKEY, Valkey};
+
+on_both_servers!(
+    the_references_settings_reach_a_cluster_and_keys_spread_over_it,
+    exactly_the_limit_is_admitted_while_slots_move,
+    a_killed_primary_disturbs_no_other_and_its_replica_takes_over,
+    a_cluster_that_is_down_is_named_in_the_log_and_counts_again_once_mended,
+);
 
 /// Each descriptor has two keys in its slot, so a slot can be caught half moved.
 const SPANNING: &str = "
@@ -33,9 +40,8 @@ async fn residents(cluster: &Cluster, server: &Headgate, key: &str) -> [String; 
     panic!("keys do not reach every primary: {found:?}")
 }
 
-#[tokio::test]
-async fn the_references_settings_reach_a_cluster_and_keys_spread_over_it() {
-    let cluster = Cluster::start().await;
+async fn the_references_settings_reach_a_cluster_and_keys_spread_over_it(program: &'static str) {
+    let cluster = Cluster::start(program).await;
     let settings = [("REDIS_TYPE", "CLUSTER"), ("REDIS_URL", &cluster.nodes[1].address())];
     let server = Headgate::with_rules(RULES).envs(settings).start().await;
     let users: Vec<_> = (0..300).map(|user| format!("user={user}")).collect();
@@ -47,9 +53,8 @@ async fn the_references_settings_reach_a_cluster_and_keys_spread_over_it() {
     assert_eq!(cluster.errors("MOVED"), 0);
 }
 
-#[tokio::test]
-async fn exactly_the_limit_is_admitted_while_slots_move() {
-    let cluster = Cluster::start().await;
+async fn exactly_the_limit_is_admitted_while_slots_move(program: &'static str) {
+    let cluster = Cluster::start(program).await;
     let replicas = pair(|| Headgate::with_rules(SPANNING).store(&cluster.url())).await;
     let descriptors = ["team=a", "export=a"];
     let load = Load::of(&replicas, request("test", &descriptors)).await;
@@ -82,9 +87,8 @@ async fn exactly_the_limit_is_admitted_while_slots_move() {
     }
 }
 
-#[tokio::test]
-async fn a_killed_primary_disturbs_no_other_and_its_replica_takes_over() {
-    let mut cluster = Cluster::start().await;
+async fn a_killed_primary_disturbs_no_other_and_its_replica_takes_over(program: &'static str) {
+    let mut cluster = Cluster::start(program).await;
     cluster.add_replica(0).await;
     let replicas = pair(|| server(&cluster.url())).await;
     let (users, [small, ..]) =
@@ -116,7 +120,7 @@ async fn a_killed_primary_disturbs_no_other_and_its_replica_takes_over() {
 
 #[tokio::test]
 async fn a_live_shards_refusal_wins_over_the_policy_for_a_dead_one() {
-    let cluster = Cluster::start().await;
+    let cluster = Cluster::start(VALKEY).await;
     let replicas = ["error", "allow"].map(|policy| server(&cluster.url()).args(["--on-store-failure", policy]).start());
     let replicas = join_all(replicas).await;
     let [dead, live, _] = residents(&cluster, &replicas[0], "small").await;
@@ -130,9 +134,8 @@ async fn a_live_shards_refusal_wins_over_the_policy_for_a_dead_one() {
     }
 }
 
-#[tokio::test]
-async fn a_cluster_that_is_down_is_named_in_the_log_and_counts_again_once_mended() {
-    let cluster = Cluster::start().await;
+async fn a_cluster_that_is_down_is_named_in_the_log_and_counts_again_once_mended(program: &'static str) {
+    let cluster = Cluster::start(program).await;
     let replicas = pair(|| server(&cluster.url())).await;
     let [user, ..] = residents(&cluster, &replicas[0], "user").await;
     let load = Load::of(&replicas, call(&user)).await;

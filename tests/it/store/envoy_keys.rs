@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::*;
 use crate::support::cluster::Cluster;
-use crate::support::valkey::Valkey;
+use crate::support::valkey::{VALKEY, Valkey};
 
 const YEAR: u64 = 365 * 86_400;
 const RULES: &str = "
@@ -54,7 +54,7 @@ async fn counts_are_shared_with_the_reference_on_one_server() {
 
 #[tokio::test]
 async fn counts_are_shared_with_the_reference_on_a_cluster() {
-    let cluster = Cluster::start().await;
+    let cluster = Cluster::start(VALKEY).await;
     both_spend_the_same_counters(&cluster.nodes[0], &cluster.url()).await;
 }
 

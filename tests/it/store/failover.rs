@@ -6,9 +6,15 @@ use crate::support::relay::Relay;
 use crate::support::sentinel::{NAME, Sentinel};
 use crate::support::valkey::{VALKEY, Valkey};
 
-#[tokio::test]
-async fn counting_resumes_after_a_sentinel_failover_with_what_was_spent() {
-    let watched = Sentinel::start().await;
+on_both_servers!(
+    counting_resumes_after_a_sentinel_failover_with_what_was_spent,
+    a_demoted_primary_is_left_though_its_sockets_stay_open,
+    it_starts_before_the_store_and_outlives_its_restart,
+    flushing_the_scripts_fails_no_call_and_counts_none_twice,
+);
+
+async fn counting_resumes_after_a_sentinel_failover_with_what_was_spent(program: &'static str) {
+    let watched = Sentinel::start(program).await;
     let settings = [("REDIS_TYPE", "sentinel"), ("REDIS_URL", &format!("{NAME},{}", watched.sentinel.address()))];
     // The first sentinel in the list is gone.
     let url = watched.url().replace("://", &format!("://127.0.0.1:{},", free_port()));
@@ -26,7 +32,7 @@ async fn counting_resumes_after_a_sentinel_failover_with_what_was_spent() {
 
 #[tokio::test]
 async fn losing_the_sentinels_disturbs_no_call() {
-    let watched = Sentinel::start().await;
+    let watched = Sentinel::start(VALKEY).await;
     let replicas = pair(|| server(&watched.url())).await;
     let load = steady_load(&replicas).await;
     watched.sentinel.process.kill();
@@ -37,15 +43,14 @@ async fn losing_the_sentinels_disturbs_no_call() {
 
 #[tokio::test]
 async fn a_name_that_the_sentinels_do_not_know_is_logged() {
-    let watched = Sentinel::start().await;
+    let watched = Sentinel::start(VALKEY).await;
     let server = server(&watched.url().replace(NAME, "typo")).start().await;
     server.process.logged("no primary named").await;
     assert_eq!(Outcome::of(&server.client().await, call("user=a")).await, Outcome::Failed);
 }
 
-#[tokio::test]
-async fn a_demoted_primary_is_left_though_its_sockets_stay_open() {
-    let (old, new) = tokio::join!(Valkey::start(), Valkey::start());
+async fn a_demoted_primary_is_left_though_its_sockets_stay_open(program: &'static str) {
+    let (old, new) = tokio::join!(Valkey::start_with(program, &[]), Valkey::start_with(program, &[]));
     let relay = Relay::to(old.port).await;
     let replicas = pair(|| server(&relay.url())).await;
     let load = steady_load(&replicas).await;
@@ -70,8 +75,7 @@ async fn a_connection_that_goes_silent_is_replaced() {
     assert_eq!(new.keys().len(), 1);
 }
 
-#[tokio::test]
-async fn it_starts_before_the_store_and_outlives_its_restart() {
+async fn it_starts_before_the_store_and_outlives_its_restart(program: &'static str) {
     let port = free_port();
     let url = format!("redis://127.0.0.1:{port}");
     let replicas = [server(&url), server(&url).env("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION", "true")];
@@ -82,7 +86,7 @@ async fn it_starts_before_the_store_and_outlives_its_restart() {
     replicas[0].process.logged("Connection refused").await;
     assert_eq!(health().await, [200, 500]);
 
-    let mut valkey = Valkey::start_on(port, VALKEY, &[]).await;
+    let mut valkey = Valkey::start_on(port, program, &[]).await;
     load.sees(Outcome::Allowed).await;
     eventually("health", async || health().await == [200, 200]).await;
     replicas[0].process.logged("the store is back").await;
@@ -94,9 +98,8 @@ async fn it_starts_before_the_store_and_outlives_its_restart() {
     assert_eq!(valkey.keys().len(), 1);
 }
 
-#[tokio::test]
-async fn flushing_the_scripts_fails_no_call_and_counts_none_twice() {
-    let valkey = Valkey::start().await;
+async fn flushing_the_scripts_fails_no_call_and_counts_none_twice(program: &'static str) {
+    let valkey = Valkey::start_with(program, &[]).await;
     let replicas = pair(|| server(&valkey.url())).await;
     let load = steady_load(&replicas).await;
     for _ in 0..5 {

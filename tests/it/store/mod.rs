@@ -1,5 +1,22 @@
 //! Counting in Valkey, and what callers see when it fails.
 
+/// Turns each `async fn name(program)` into the tests `name::valkey` and `name::redis`.
+macro_rules! on_both_servers {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[tokio::test]
+            async fn valkey() {
+                super::$name($crate::support::valkey::VALKEY).await;
+            }
+
+            #[tokio::test]
+            async fn redis() {
+                super::$name($crate::support::valkey::REDIS).await;
+            }
+        }
+    )+};
+}
+
 mod access;
 mod cluster;
 mod envoy_keys;

@@ -8,6 +8,12 @@ use crate::support::process::{Signal, free_port};
 use crate::support::relay::Relay;
 use crate::support::valkey::Valkey;
 
+on_both_servers!(
+    under_local_the_limit_holds_across_outages_and_is_never_written_back,
+    a_script_whose_reply_is_lost_is_not_run_again,
+    a_store_that_is_out_of_memory_counts_nothing_and_is_named_in_the_log,
+);
+
 fn impatient(valkey: &Valkey, policy: &str) -> Builder {
     server(&valkey.url()).args(["--store-timeout", "500ms", "--on-store-failure", policy])
 }
@@ -56,9 +62,8 @@ async fn paused_under_deny() {
     every_call_gets_the_policys_answer_while_paused("deny", Outcome::Refused).await;
 }
 
-#[tokio::test]
-async fn under_local_the_limit_holds_across_outages_and_is_never_written_back() {
-    let valkey = Valkey::start().await;
+async fn under_local_the_limit_holds_across_outages_and_is_never_written_back(program: &'static str) {
+    let valkey = Valkey::start_with(program, &[]).await;
     let replicas = pair(|| impatient(&valkey, "local").args(["--local-replicas", "2"])).await;
     for admitted in [40, 0] {
         counting(&replicas, "user=a").await;
@@ -81,16 +86,20 @@ async fn under_local_the_limit_holds_across_outages_and_is_never_written_back() 
 #[tokio::test]
 async fn memory_stays_flat_while_the_store_is_paused() {
     let valkey = Valkey::start().await;
-    let server = impatient(&valkey, "allow").start().await;
-    let (client, users) = (server.client().await, ["user=a"; 64]);
-    let send = async |rounds| join_all((0..8).map(|_| client.admitted(rounds, "test", &users))).await;
+    let (replicas, users) = (pair(|| impatient(&valkey, "allow")).await, ["user=a"; 64]);
+    let clients = join_all(replicas.iter().map(Headgate::client)).await;
+    let send = async |rounds| {
+        join_all(clients.iter().cycle().take(8).map(|client| client.admitted(rounds, "test", &users))).await
+    };
+    send(50).await;
+    let before = replicas.each_ref().map(|replica| replica.process.rss());
     valkey.process.signal(Signal::STOP);
-    send(100).await;
-    let before = server.process.rss();
-    // If these calls were kept, their checks alone would take 15 MB.
-    assert_eq!(send(400).await, [400; 8]);
-    let growth = server.process.rss().saturating_sub(before);
-    assert!(growth < 6 << 20, "memory grew by {growth} bytes");
+    // If these calls were kept, their checks alone would take 15 MB on each replica.
+    assert_eq!(send(800).await, [800; 8]);
+    for (replica, before) in replicas.iter().zip(before) {
+        let growth = replica.process.rss().saturating_sub(before);
+        assert!(growth < 6 << 20, "memory grew by {growth} bytes");
+    }
 }
 
 #[tokio::test]
@@ -140,9 +149,8 @@ async fn warnings_are_throttled() {
     assert!((1..=1 + start.elapsed().as_secs() / 5).contains(&warnings), "{}", server.process.log());
 }
 
-#[tokio::test]
-async fn a_script_whose_reply_is_lost_is_not_run_again() {
-    let valkey = Valkey::start().await;
+async fn a_script_whose_reply_is_lost_is_not_run_again(program: &'static str) {
+    let valkey = Valkey::start_with(program, &[]).await;
     let relay = Relay::to(valkey.port).await;
     let replicas = pair(|| server(&relay.url())).await;
     let user = |number| format!("user={number}");
@@ -160,9 +168,8 @@ async fn a_script_whose_reply_is_lost_is_not_run_again() {
     assert!(calls.iter().filter(|&&call| call == (Outcome::Failed, 1)).count() >= 5, "each cut follows a script");
 }
 
-#[tokio::test]
-async fn a_store_that_is_out_of_memory_counts_nothing_and_is_named_in_the_log() {
-    let valkey = Valkey::start().await;
+async fn a_store_that_is_out_of_memory_counts_nothing_and_is_named_in_the_log(program: &'static str) {
+    let valkey = Valkey::start_with(program, &[]).await;
     let replicas = pair(|| server(&valkey.url()).args(["--on-store-failure", "deny"])).await;
     let load = steady_load(&replicas).await;
     valkey.run("CONFIG SET maxmemory 1");

@@ -10,19 +10,20 @@ use super::valkey::{VALKEY, Valkey};
 pub const SLOTS: [[&str; 2]; 3] = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
 
 /// No node is taken for dead on a loaded machine, so a failover happens only when a test asks for it.
-const SETTINGS: &str = "--cluster-enabled yes --cluster-node-timeout 120000 --cluster-ping-interval 100 \
+const SETTINGS: &str = "--cluster-enabled yes --cluster-node-timeout 120000 \
                         --cluster-allow-replica-migration no --repl-diskless-sync-delay 0";
 
 pub struct Cluster {
     /// The three primaries, then any replicas.
     pub nodes: Vec<Valkey>,
     bus_port: u16,
+    program: &'static str,
 }
 
 impl Cluster {
-    pub async fn start() -> Self {
-        let (nodes, bus_ports): (_, Vec<_>) = join_all(SLOTS.map(|_| node())).await.into_iter().unzip();
-        let cluster = Self { nodes, bus_port: bus_ports[0] };
+    pub async fn start(program: &'static str) -> Self {
+        let (nodes, bus_ports): (_, Vec<_>) = join_all(SLOTS.map(|_| node(program))).await.into_iter().unzip();
+        let cluster = Self { nodes, bus_port: bus_ports[0], program };
         for (epoch, (node, [first, last])) in (1..).zip(cluster.nodes.iter().zip(SLOTS)) {
             node.run(&format!("CLUSTER SET-CONFIG-EPOCH {epoch}"));
             node.run(&format!("CLUSTER ADDSLOTSRANGE {first} {last}"));
@@ -40,7 +41,7 @@ impl Cluster {
 
     /// Adds a replica of a primary, and waits until it has synchronised and every node knows it.
     pub async fn add_replica(&mut self, primary: usize) {
-        let ((replica, _), primary) = (node().await, self.id(primary));
+        let ((replica, _), primary) = (node(self.program).await, self.id(primary));
         self.introduce(&replica);
         eventually("the replica to join", async || replica.cli(&["CLUSTER", "REPLICATE", &primary]) == "OK").await;
         replica.synchronised().await;
@@ -111,8 +112,10 @@ impl Move<'_> {
 }
 
 /// A node that knows no other, and the port of its cluster bus.
-async fn node() -> (Valkey, u16) {
+async fn node(program: &str) -> (Valkey, u16) {
     let bus_port = free_port();
-    let settings = format!("{SETTINGS} --cluster-port {bus_port}");
-    (Valkey::start_with(VALKEY, &settings.split(' ').collect::<Vec<_>>()).await, bus_port)
+    // Redis 7.0 cannot be told to gossip faster.
+    let gossip = if program == VALKEY { " --cluster-ping-interval 100" } else { "" };
+    let settings = format!("{SETTINGS} --cluster-port {bus_port}{gossip}");
+    (Valkey::start_with(program, &settings.split(' ').collect::<Vec<_>>()).await, bus_port)
 }

@@ -6,7 +6,7 @@ use tempfile::TempDir;
 
 use super::eventually;
 use super::process::free_port;
-use super::valkey::{VALKEY, Valkey};
+use super::valkey::Valkey;
 
 /// What the sentinel calls the primary.
 pub const NAME: &str = "limits";
@@ -18,8 +18,8 @@ pub struct Sentinel {
 }
 
 impl Sentinel {
-    pub async fn start() -> Self {
-        let start = || Valkey::start_with(VALKEY, &["--repl-diskless-sync-delay", "0"]);
+    pub async fn start(program: &str) -> Self {
+        let start = || Valkey::start_with(program, &["--repl-diskless-sync-delay", "0"]);
         let (primary, replica) = tokio::join!(start(), start());
         replica.follow(&primary);
         replica.synchronised().await;
@@ -35,7 +35,7 @@ impl Sentinel {
             primary.port
         );
         std::fs::write(folder.path().join("sentinel.conf"), settings).unwrap();
-        let mut command = Command::new(VALKEY);
+        let mut command = Command::new(program);
         command.args(["sentinel.conf", "--sentinel"]);
         let sentinel = Valkey::launch(command, folder, port).await;
         let knows_replica = async || sentinel.cli(&["SENTINEL", "REPLICAS", NAME]).contains("link-status\nok");
