@@ -10,6 +10,7 @@ services:
     environment:
       HEADGATE_RULES: /etc/headgate/rules
       HEADGATE_STORE: valkey://valkey:6379
+      # Off loopback, the console cannot refuse a foreign Host. Drop this where clients' values are private.
       DEBUG_HOST: 0.0.0.0
       LOG_LEVEL: info
     volumes:

@@ -78,12 +78,11 @@ pub fn ask(AskArgs { target, cost, max_wait }: AskArgs) -> anyhow::Result<ExitCo
         CheckRequest { domain, descriptors, cost: Some(cost), max_wait: max_wait.map(TryInto::try_into).transpose()? };
     let answer: CheckResponse =
         target.send(target.post("check", &request)?.timeout(TIMEOUT + max_wait.unwrap_or_default()))?;
-    let verdict = match answer {
-        CheckResponse { allowed: true, .. } => "allowed".into(),
-        CheckResponse { denied: true, .. } => "denied".into(),
-        _ => format!("refused: retry in {}", value::show_duration(Duration::from_millis(answer.retry_after_ms))),
-    };
-    target.print(&answer, [Some(&verdict[..]), answer.degraded.then_some(DEGRADED)], &answer.limits)?;
+    let verdict =
+        if answer.allowed || answer.denied { answer.message.clone() } else { format!("refused: {}", answer.message) };
+    let note =
+        if answer.degraded { Some(DEGRADED) } else { (answer.allowed && answer.limits.is_empty()).then_some(NO_LIMIT) };
+    target.print(&answer, [Some(&verdict), note], &answer.limits)?;
     Ok(exit_code(answer.allowed))
 }
 

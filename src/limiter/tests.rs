@@ -45,8 +45,17 @@ impl Rig {
 
     /// Waits on tokio's paused clock, which the limiter's follows.
     async fn wait(&self, descriptor: Descriptor<'_>, seconds: u64, origin: Instant) -> (Verdict, u64) {
-        let call = call([descriptor]);
-        let mut waiting = std::pin::pin!(self.limiter.decide_within(&call, Duration::from_secs(seconds), None));
+        self.wait_for(call([descriptor]), seconds, None, origin).await
+    }
+
+    async fn wait_for(
+        &self,
+        call: Call<'_>,
+        seconds: u64,
+        deadline: Option<Instant>,
+        origin: Instant,
+    ) -> (Verdict, u64) {
+        let mut waiting = std::pin::pin!(self.limiter.decide_within(&call, Duration::from_secs(seconds), deadline));
         let decision = std::future::poll_fn(|context| {
             self.time.set(START + origin.elapsed().as_micros() as u64);
             waiting.as_mut().poll(context)
@@ -193,6 +202,27 @@ async fn a_queue_that_is_already_too_long_refuses_at_once() {
     let passed = |seconds| (Verdict::Allowed, seconds);
     let expected = [passed(0), passed(10), passed(20), passed(30), (Verdict::Refused, 0), passed(40)];
     assert_eq!(futures_util::future::join_all(waits).await, expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_its_own_limit_holds_leaves_the_shared_queue() {
+    let own = "{key: user, rate_limit: {algorithm: sliding_log, requests_per_unit: 1, unit: minute}}";
+    let (rig, origin) = (Rig::new(&format!("{BUCKET}, {own}")), Instant::now());
+    rig.decide([hits("job=a", 1)]).await;
+    let both = rig.wait_for(call([hits("job=a", 1), hits("user=a", 1)]), 600, None, origin);
+    let shared = async {
+        rig.decide([hits("user=a", 1)]).await;
+        rig.wait(hits("job=a", 1), 30, origin).await
+    };
+    assert_eq!(tokio::join!(biased; both, shared), ((Verdict::Allowed, 60), (Verdict::Allowed, 10)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_makes_its_last_attempt_before_the_stores_deadline() {
+    let (rig, origin) = (Rig::new(BUCKET), Instant::now());
+    rig.decide([hits("job=a", 1)]).await;
+    let hurried = rig.wait_for(call([hits("job=a", 1)]), 60, Some(origin + Duration::from_secs(10)), origin);
+    assert_eq!(hurried.await, (Verdict::Refused, 0), "the token is due at the deadline itself");
 }
 
 #[tokio::test(start_paused = true)]

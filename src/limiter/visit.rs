@@ -1,5 +1,6 @@
 //! Turns an HTTP request into descriptors, so that every spelling of one thing gives the same value.
 
+use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
 
 use http::HeaderMap;
@@ -26,6 +27,14 @@ impl Visit<'_> {
         let entry =
             |entry: &'g GateEntry| entry.choices.iter().find_map(|(key, from)| Some((&**key, self.value(from)?)));
         gate.descriptors.iter().filter_map(|entries| entries.iter().map(entry).collect()).collect()
+    }
+
+    /// Whether `..` lies beside an encoded slash, which some servers resolve and others take for part of a name.
+    pub fn has_ambiguous_path(&self) -> bool {
+        before(self.uri.unwrap_or_default(), b"?#").split(|&byte| byte == b'/').any(|segment| {
+            let decoded = Cow::from(percent_decode(segment));
+            decoded.contains(&b'/') && decoded.split(|&byte| byte == b'/').any(|part| part == b"..")
+        })
     }
 
     fn value(&self, source: &GateSource) -> Option<Vec<u8>> {

@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::plan::{Plan, Purpose};
 use super::{Call, Decision, Error, Limiter, Standing, Verdict};
 use crate::algorithm::{Algorithm, Micros};
-use crate::store::CounterKey;
+use crate::store::{self, CounterKey};
 
 const MAX_WAIT: Duration = Duration::from_secs(600);
 const MAX_WAITERS: usize = 10_000;
@@ -30,7 +31,7 @@ pub struct Queues {
 #[derive(Default)]
 struct Queue {
     /// tokio hands a lock over in the order that it was asked for.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    turns: Arc<tokio::sync::Mutex<()>>,
     waiters: usize,
     hits: u64,
 }
@@ -41,7 +42,9 @@ struct Ticket<'a> {
     key: CounterKey,
     hits: u64,
     hits_ahead: u64,
-    turn: Arc<tokio::sync::Mutex<()>>,
+    turns: Arc<tokio::sync::Mutex<()>>,
+    /// Held by the head.
+    turn: Option<OwnedMutexGuard<()>>,
 }
 
 impl Limiter {
@@ -55,8 +58,11 @@ impl Limiter {
         if max_wait.is_zero() {
             return self.decide(call, deadline).await;
         }
-        let until = Instant::now() + max_wait.min(MAX_WAIT);
-        let decided = self.hold(call, deadline.map_or(until, |deadline| deadline.min(until)), deadline).await;
+        // The last attempt needs time to reach the store, or the failure policy would answer it.
+        let now = Instant::now();
+        let left = deadline.map_or(Duration::MAX, |deadline| deadline - now);
+        let until = now + max_wait.min(MAX_WAIT).min(left - (left / 4).min(store::DEFAULT_TIMEOUT));
+        let decided = self.hold(call, until, deadline).await;
         self.record(call, &decided, None);
         decided
     }
@@ -71,60 +77,70 @@ impl Limiter {
     }
 
     async fn hold(&self, call: &Call<'_>, until: Instant, deadline: Option<Instant>) -> Result<Decision, Error> {
-        let is_worth = |wait: Micros| Instant::now() + Duration::from_micros(wait) <= until;
         let planned = Plan::new(self.active()?, &self.settings, call, Purpose::Attempt)?.decision;
-        let (ticket, mut pause) = match self.queues.first_with_queue(&planned) {
-            Some(standing) => (self.queues.join(standing), None),
-            None => {
-                let decision = self.ask(call, Purpose::Attempt, deadline).await?;
-                let joined = wait_for(&decision).filter(|&(_, wait)| is_worth(wait));
-                match joined.and_then(|(standing, wait)| Some((self.queues.join(standing)?, wait))) {
-                    Some((ticket, wait)) => (Some(ticket), Some(wait)),
-                    None => return Ok(decision),
-                }
-            }
-        };
+        let mut ticket = self.queues.first_with_queue(&planned).and_then(|standing| self.queues.join(standing));
         drop(planned);
-        let Some(ticket) = ticket else { return self.ask(call, Purpose::Attempt, deadline).await };
-
-        // The turn is asked for before anything is awaited, which keeps the order of arrival.
-        let given_up = async {
-            if ticket.hits_ahead > 0 {
-                let mut foreseen = self.ask(call, Purpose::Foresee, deadline).await?;
-                ticket.refuse(&mut foreseen);
-                if wait_for(&foreseen).is_none_or(|(_, wait)| !is_worth(wait)) && !foreseen.verdict.allows() {
-                    return Ok(Some(foreseen));
-                }
-            }
-            self.queues.closed.run_until_cancelled(sleep_until(until)).await;
-            Ok::<_, Error>(None)
-        };
-        let _turn = tokio::select! {
-            biased;
-            turn = ticket.turn.lock() => turn,
-            given_up = given_up => return match given_up? {
-                Some(refusal) => Ok(refusal),
-                None => self.ask(call, Purpose::Attempt, deadline).await,
-            },
-        };
-        pause = pause.filter(|_| ticket.hits_ahead == 0);
+        let mut pause = None;
         loop {
+            if let Some(ticket) = ticket.as_mut().filter(|ticket| ticket.turn.is_none()) {
+                // The turn is asked for before anything is awaited, which keeps the order of arrival.
+                ticket.turn = tokio::select! {
+                    biased;
+                    turn = ticket.turns.clone().lock_owned() => Some(turn),
+                    given_up = self.give_up(call, ticket, until, deadline) => match given_up? {
+                        Some(refusal) => return Ok(refusal),
+                        None => None,
+                    },
+                };
+                if ticket.turn.is_none() {
+                    return self.ask(call, Purpose::Attempt, deadline).await;
+                }
+                pause = pause.filter(|_| ticket.hits_ahead == 0);
+            }
             if let Some(pause) = pause.map(Duration::from_micros) {
                 self.queues.closed.run_until_cancelled(sleep(pause.clamp(MIN_PAUSE, MAX_PAUSE))).await;
             }
             let decision = self.ask(call, Purpose::Attempt, deadline).await?;
-            pause = wait_for(&decision).map(|(_, wait)| wait).filter(|&wait| is_worth(wait));
-            if pause.is_none() || self.queues.closed.is_cancelled() {
+            let next = wait_for(&decision, until).filter(|_| !self.queues.closed.is_cancelled());
+            let Some((standing, wait)) = next else { return Ok(decision) };
+            // A call that another limit now holds must not block this queue.
+            if ticket.as_ref().is_none_or(|ticket| ticket.key != standing.key) {
+                drop(ticket);
+                ticket = self.queues.join(standing);
+            }
+            if ticket.is_none() {
                 return Ok(decision);
             }
+            pause = Some(wait);
         }
+    }
+
+    /// Ends at `until`, or at once with a refusal if the queue ahead is known to be too long.
+    async fn give_up(
+        &self,
+        call: &Call<'_>,
+        ticket: &Ticket<'_>,
+        until: Instant,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Decision>, Error> {
+        if ticket.hits_ahead > 0 {
+            let mut foreseen = self.ask(call, Purpose::Foresee, deadline).await?;
+            ticket.refuse(&mut foreseen);
+            if wait_for(&foreseen, until).is_none() && !foreseen.verdict.allows() {
+                return Ok(Some(foreseen));
+            }
+        }
+        self.queues.closed.run_until_cancelled(sleep_until(until)).await;
+        Ok(None)
     }
 }
 
-/// The limit to wait for and how long, unless waiting cannot help.
-fn wait_for(decision: &Decision) -> Option<(&Standing, Micros)> {
+/// The limit to wait for and how long, unless waiting `until` then cannot help.
+fn wait_for(decision: &Decision, until: Instant) -> Option<(&Standing, Micros)> {
     let (standing, wait) = decision.tightest().zip(decision.retry_after())?;
-    (standing.hits <= standing.reading.capacity.into()).then_some((standing, wait))
+    let helps =
+        standing.hits <= standing.reading.capacity.into() && Instant::now() + Duration::from_micros(wait) <= until;
+    helps.then_some((standing, wait))
 }
 
 impl Queues {
@@ -143,7 +159,7 @@ impl Queues {
         let queue = by_counter.entry(standing.key).or_default();
         let (key, hits, hits_ahead) = (standing.key, standing.hits, queue.hits);
         (queue.waiters, queue.hits) = (queue.waiters + 1, hits_ahead + hits);
-        Some(Ticket { queues: self, key, hits, hits_ahead, turn: queue.turn.clone() })
+        Some(Ticket { queues: self, key, hits, hits_ahead, turns: queue.turns.clone(), turn: None })
     }
 }
 

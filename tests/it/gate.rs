@@ -100,12 +100,15 @@ async fn another_spelling_of_a_path_gains_nothing() {
         "/%6cogin",
         "/%6Cogin",
         "/a/%2e%2E/login",
-        "/a%2f..%2flogin",
+        "%2flogin",
         "/login/",
         "http://example.test/login",
     ];
     assert_groups(&server, URI, &[&login, &["/logins"], &["/a/login"], &["/caf%C3%A9", "/caf%c3%a9", "/café"]]).await;
     assert_eq!(ask(&server, &[("x-original-uri", "/login")]).await.status, 429);
+    for ambiguous in ["/a%2f..%2flogin", "/files/..%2Fx", "/files/%2e%2e%2fx"] {
+        assert_eq!(ask(&server, &[(URI, ambiguous)]).await.status, 400, "{ambiguous}");
+    }
 }
 
 #[tokio::test]

@@ -143,6 +143,8 @@ fn a_client_is_found_behind_trusted_proxies_and_by_its_network() {
 fn a_late_line_runs_at_the_latest_time() {
     let log = [100, 130, 100, 130].map(|time| format!("{}\n", json!({"time": time, "descriptors": ["user=a"]})));
     assert_ran(replay(&log.concat(), &[]), 0, &["3 allowed, 1 refused", "Lines out of order: 1, by up to 30s"]);
+    let stray = log.concat().replacen("130", "99999", 1);
+    assert_ran(replay(&stray, &[]), 0, &["warning: line 2 is over an hour ahead"]);
 }
 
 #[test]

@@ -98,6 +98,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     replay.read(&args.log).with_context(|| format!("cannot replay {}", args.log.display()))?;
     replay.warn_of_missing_headers()?;
+    if let Some(line) = replay.tally.line_far_ahead() {
+        let effect = "so they all ran at its time and refusals are overstated: sort the log, oldest first";
+        writeln!(io::stderr(), "warning: line {line} is over an hour ahead of later lines, {effect}")?;
+    }
 
     let report = replay.tally.report(&replay.simulation, args.top.into());
     let mut out = io::stdout().lock();
@@ -137,15 +141,16 @@ impl Replay {
         ensure!(!log.fill_buf()?.starts_with(GZIP), "it is compressed: pipe it through zcat, and give - as the log");
         let mut line = Vec::new();
         for number in 1.. {
+            self.tally.line = number;
             line.clear();
             if log.by_ref().take(MAX_LINE as u64).read_until(b'\n', &mut line)? == 0 {
                 break;
             }
             if line.len() == MAX_LINE && !line.ends_with(b"\n") {
                 log.skip_until(b'\n')?;
-                self.tally.unreadable(number, "the line is longer than 1 MiB");
+                self.tally.unreadable("the line is longer than 1 MiB");
             } else if let Err(error) = self.line(line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line).trim_ascii()) {
-                self.tally.unreadable(number, format_args!("{error:#}"));
+                self.tally.unreadable(format_args!("{error:#}"));
             }
             ensure!(self.domain.is_some() || !self.has_requests, "an access log names no domain: give --domain");
         }

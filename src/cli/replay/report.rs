@@ -26,6 +26,10 @@ pub struct Tally {
     /// The times of the first call and of the latest.
     span: Option<(Micros, Micros)>,
     longest_step_back: Micros,
+    /// The line being read, the one with the latest time, and the one that the longest step went back from.
+    pub line: u64,
+    latest_line: u64,
+    leading_line: u64,
     rules: AHashMap<RuleId, (Counts, Ranking)>,
 }
 
@@ -87,12 +91,12 @@ impl Tally {
         self.span.map_or(0, |(_, latest)| latest)
     }
 
-    pub fn unreadable(&mut self, line: u64, cause: impl Display) {
+    pub fn unreadable(&mut self, cause: impl Display) {
         self.totals.unreadable += 1;
         if self.totals.first_unreadable.len() < MAX_LOCATED {
             // A cause may quote the line.
             let cause = cause.to_string().chars().filter(|c| !c.is_control()).take(MAX_CAUSE).collect();
-            self.totals.first_unreadable.push(Unreadable { line, cause });
+            self.totals.first_unreadable.push(Unreadable { line: self.line, cause });
         }
     }
 
@@ -127,9 +131,18 @@ impl Tally {
     fn call(&mut self, time: Micros) {
         self.totals.calls += 1;
         let (_, latest) = self.span.get_or_insert((time, time));
-        *latest = time.max(*latest);
+        if time >= *latest {
+            (*latest, self.latest_line) = (time, self.line);
+        }
         self.totals.out_of_order += u64::from(*latest - time > SECOND);
-        self.longest_step_back = self.longest_step_back.max(*latest - time);
+        if *latest - time > self.longest_step_back {
+            (self.longest_step_back, self.leading_line) = (*latest - time, self.latest_line);
+        }
+    }
+
+    /// The line whose time is so far ahead of later ones that it stopped the clock for them.
+    pub fn line_far_ahead(&self) -> Option<u64> {
+        (self.longest_step_back > 3600 * SECOND).then_some(self.leading_line)
     }
 
     pub fn ensure_something_was_read(&self) -> anyhow::Result<()> {

@@ -92,6 +92,9 @@ async fn decide(
         host: headers.get("x-forwarded-host").or(headers.get("host")).map(HeaderValue::as_bytes),
         headers,
     };
+    if visit.has_ambiguous_path() {
+        return Err(Problem::new(StatusCode::BAD_REQUEST, "the path has `..` beside an encoded slash"));
+    }
     let found = visit.descriptors(gate);
     if found.is_empty() {
         let message = "allowed: the request lacks a source of every descriptor".to_owned();
