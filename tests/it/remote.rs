@@ -36,7 +36,7 @@ user=a      plan   3 per 1d, sliding_log  2     1 of 3  1d
     assert_ran(run("ask d user=a user=b"), 0, &["0 of 3", "2 of 3"]);
     assert_ran(run("ask d user=a"), 1, &["refused: over the limit plan: retry in 86", "23h59m"]);
     assert_ran(run("ask d user=b --cost 99"), 1, &["smaller than the call's cost"]);
-    assert_eq!(run("ask d banned=x"), (1, "denied\n".into()));
+    assert_eq!(run("ask d banned=x"), (1, "denied by the rule banned\n".into()));
     assert_eq!(run("ask d other=x"), (0, "allowed\nno limit applies; `headgate explain` says why\n".into()));
 
     let (code, output) = run("ask d user=a --json");
