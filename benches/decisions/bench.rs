@@ -10,6 +10,8 @@ use crate::server::{Measured, Program, Server, Setup};
 use crate::store::Store;
 use crate::workload::Workload;
 
+const TURN: Duration = Duration::from_millis(250);
+
 pub struct Bench {
     pub headgate: Program,
     pub limitador: Option<Program>,
@@ -58,9 +60,26 @@ impl Bench {
         Ok(measured)
     }
 
-    pub fn flat_out(&self, setup: &Setup) -> Result<Measured> {
-        let (server, mut load) = self.warm(setup)?;
-        self.measure(&server, &mut load, Pace::FlatOut)
+    /// Runs the setups flat out, in turns.
+    pub fn race(&self, setups: &[Setup]) -> Result<Vec<Rounds<Measured>>> {
+        let mut entrants = setups.iter().map(|setup| self.warm(setup)).collect::<Result<Vec<_>>>()?;
+        let results = self.take_turns(&mut entrants)?;
+        for ((server, _), rounds) in entrants.iter().zip(&results) {
+            ensure!(rounds.total(|run| run.tally.refused as f64) == 0.0, "a limit was reached");
+            ensure!(server.has_counted()?, "the calls met no rule");
+        }
+        Ok(results)
+    }
+
+    /// A shared machine's speed can halve within seconds, so all servers stay up and each round is cut into turns.
+    pub fn take_turns(&self, entrants: &mut [(Server, Load)]) -> Result<Vec<Rounds<Measured>>> {
+        let mut results: Vec<_> = entrants.iter().map(|_| Rounds(Vec::new())).collect();
+        for _ in 0..self.rounds * self.duration.div_duration_f64(TURN) as usize {
+            for ((server, load), rounds) in entrants.iter_mut().zip(&mut results) {
+                rounds.0.push(server.measure(|| load.run(Pace::FlatOut, TURN))?);
+            }
+        }
+        Ok(results)
     }
 
     /// The most decisions a second, from a short run.

@@ -37,12 +37,9 @@ pub fn wait_until(what: &str, pause: Duration, mut holds: impl FnMut() -> Result
     Ok(())
 }
 
-/// The CPU seconds, user and system, of a process or thread with this folder in /proc.
-pub fn cpu_seconds(folder: impl AsRef<Path>) -> Result<f64> {
-    let stat = fs::read_to_string(folder.as_ref().join("stat"))?;
-    let (_, fields) = stat.rsplit_once(") ").context("unknown format in /proc")?;
-    let ticks = fields.split(' ').skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
-    Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
+/// How long the thread with this folder in `/proc` has run.
+fn cpu_seconds(thread: impl AsRef<Path>) -> Result<f64> {
+    Ok(number_after("", &fs::read_to_string(thread.as_ref().join("schedstat"))?)? / 1e9)
 }
 
 /// The number that follows `label`.
@@ -114,7 +111,7 @@ impl Process {
     }
 
     pub fn cpu_seconds(&self) -> Result<f64> {
-        cpu_seconds(self.proc(""))
+        Ok(self.cpu_seconds_by_thread("")?.iter().sum())
     }
 
     /// The CPU seconds of each thread whose name starts like this.

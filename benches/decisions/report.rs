@@ -14,6 +14,11 @@ impl<T> Rounds<T> {
         figures[(figures.len() - 1) / 2].midpoint(figures[figures.len() / 2])
     }
 
+    /// The median of the ratios within each round.
+    pub fn ratio(&self, other: &Self, figure: impl Fn(&T) -> f64) -> f64 {
+        Rounds(self.0.iter().zip(&other.0).map(|(own, other)| figure(own) / figure(other)).collect()).median(|&it| it)
+    }
+
     /// For faults, which a median would hide.
     pub fn total(&self, figure: impl Fn(&T) -> f64) -> f64 {
         self.0.iter().map(figure).sum()

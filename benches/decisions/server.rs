@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
 use crate::load::{Callers, Load};
-use crate::process::{Port, Process, cpu_seconds, number_after};
+use crate::process::{Port, Process, number_after};
 use crate::store::{self, Store};
 use crate::tally::Tally;
 use crate::workload::{ROOMY, Workload};
@@ -105,7 +105,6 @@ pub struct Measured {
     pub server_cpu: f64,
     /// Not a number if there is no Valkey.
     pub valkey_cpu: f64,
-    pub load_cpu: f64,
 }
 
 impl Server {
@@ -114,15 +113,15 @@ impl Server {
     }
 
     pub fn measure(&self, run: impl FnOnce() -> Result<Tally>) -> Result<Measured> {
-        let read = || -> Result<[f64; 3]> {
+        let read = || -> Result<[f64; 2]> {
             let valkey = self.primaries.iter().map(Process::cpu_seconds).sum::<Result<_>>()?;
-            Ok([self.process.cpu_seconds()?, valkey, cpu_seconds("/proc/self")?])
+            Ok([self.process.cpu_seconds()?, valkey])
         };
         let (before, tally, after) = (read()?, run()?, read()?);
         ensure!(tally.decided() > 0.0, "{} decided nothing", self.program.name());
-        let [server_cpu, valkey_cpu, load_cpu] = [0, 1, 2].map(|at| (after[at] - before[at]) * 1e6 / tally.decided());
+        let [server_cpu, valkey_cpu] = [0, 1].map(|at| (after[at] - before[at]) * 1e6 / tally.decided());
         let valkey_cpu = if self.primaries.is_empty() { f64::NAN } else { valkey_cpu };
-        Ok(Measured { tally, server_cpu, valkey_cpu, load_cpu })
+        Ok(Measured { tally, server_cpu, valkey_cpu })
     }
 
     /// A call that meets no rule is allowed too, and sooner. This tells the two apart, where it can be seen.

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::throughput::{COSTS, costs, rate};
+use super::throughput::{COSTS, costs, speed_up};
 use crate::bench::Bench;
 use crate::load::{Callers, Pace};
 use crate::report::{Table, show};
@@ -26,9 +26,9 @@ pub fn run(bench: &Bench) -> Result<()> {
     let table = Table::start("Algorithms, flat out, 100,000 keys", &columns)?;
     for store in [Store::Memory, Store::Valkey] {
         let setup = bench.setup(store, Workload::many_keys());
-        let results = bench.alternate(&LIMITS, |(_, limit)| bench.flat_out(&setup.clone().with_limit(limit)))?;
+        let results = bench.race(&LIMITS.map(|(_, limit)| setup.clone().with_limit(limit)))?;
         for ((name, _), rounds) in LIMITS.iter().zip(&results) {
-            table.row(&[store.name(), name], &[costs(rounds), vec![rate(rounds) / rate(&results[0])]].concat())?;
+            table.row(&[store.name(), name], &[costs(rounds), vec![speed_up(rounds, &results[0])]].concat())?;
         }
     }
     log_sizes(bench)

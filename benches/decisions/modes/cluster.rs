@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::throughput::{COSTS, costs, rate};
+use super::throughput::{COSTS, costs, speed_up};
 use crate::bench::Bench;
-use crate::load::{Callers, Pace};
+use crate::load::Callers;
 use crate::process::Process;
 use crate::report::{Table, shares};
 use crate::server::{Server, Setup};
@@ -42,7 +42,7 @@ pub fn run(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-/// Prints a row for each case, with the spread of its last round.
+/// Prints a row for each case.
 fn compare(
     bench: &Bench,
     table: &Table,
@@ -50,15 +50,11 @@ fn compare(
     cases: &[(String, Setup); 2],
     spread: impl Fn(&Server) -> Result<String>,
 ) -> Result<()> {
-    let mut spreads = [String::new(), String::new()];
-    let results = bench.alternate(&[0, 1], |&index| {
-        let (server, mut load) = bench.warm(&cases[index].1)?;
-        let run = bench.measure(&server, &mut load, Pace::FlatOut)?;
-        spreads[index] = spread(&server)?;
-        Ok(run)
-    })?;
-    for (((label, _), spread), rounds) in cases.iter().zip(&spreads).zip(&results) {
-        table.row(&[name, label, spread], &[costs(rounds), vec![rate(rounds) / rate(&results[0])]].concat())?;
+    let mut entrants = [bench.warm(&cases[0].1)?, bench.warm(&cases[1].1)?];
+    let results = bench.take_turns(&mut entrants)?;
+    for (((label, _), (server, _)), rounds) in cases.iter().zip(&entrants).zip(&results) {
+        let spread = &spread(server)?;
+        table.row(&[name, label, spread], &[costs(rounds), vec![speed_up(rounds, &results[0])]].concat())?;
     }
     Ok(())
 }

@@ -3,27 +3,25 @@
 use anyhow::{Result, ensure};
 
 use crate::bench::Bench;
-use crate::load::Pace;
 use crate::report::{Rounds, Table};
 use crate::server::{Measured, Setup};
 use crate::store::Store;
 use crate::workload::Workload;
 
 /// The names of `costs`.
-pub const COSTS: &str = "Decisions a second | Server CPU | Valkey CPU | Load CPU | Failed calls";
+pub const COSTS: &str = "Decisions a second | Server CPU | Valkey CPU | Failed calls";
 
 pub fn costs(rounds: &Rounds<Measured>) -> Vec<f64> {
     vec![
-        rate(rounds),
+        rounds.median(|run| run.tally.rate()),
         rounds.median(|run| run.server_cpu),
         rounds.median(|run| run.valkey_cpu),
-        rounds.median(|run| run.load_cpu),
         rounds.total(|run| run.tally.undecided()),
     ]
 }
 
-pub fn rate(rounds: &Rounds<Measured>) -> f64 {
-    rounds.median(|run| run.tally.rate())
+pub fn speed_up(rounds: &Rounds<Measured>, other: &Rounds<Measured>) -> f64 {
+    rounds.ratio(other, |run| run.tally.rate())
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
@@ -36,10 +34,9 @@ pub fn run(bench: &Bench) -> Result<()> {
         ("Valkey, three descriptors", Store::Valkey, Workload::three_descriptors()),
     ] {
         let setups = bench.rivals(store, &workload);
-        let results = bench.alternate(&setups, |setup| bench.flat_out(setup))?;
-        let others = [results.get(2).map_or(f64::NAN, rate), rate(&results[1])];
+        let results = bench.race(&setups)?;
         for (setup, rounds) in setups.iter().zip(&results) {
-            let ratios = others.map(|other| rate(rounds) / other);
+            let ratios = [2, 1].map(|index| results.get(index).map_or(f64::NAN, |other| speed_up(rounds, other)));
             table.row(&[name, setup.program.name()], &[costs(rounds), ratios.into()].concat())?;
         }
     }
@@ -56,14 +53,12 @@ fn sampled_calls(bench: &Bench) -> Result<()> {
         ("Refusals", allowed.clone().with_limit("{unit: day, requests_per_unit: 0}"), (true, true)),
         ("Misses", Setup { workload: Workload::of("stranger", 100_000), ..allowed }, (false, false)),
     ];
-    let results = bench.alternate(&cases, |(name, setup, intended)| {
-        let (server, mut load) = bench.warm(setup)?;
-        let run = server.measure(|| load.run(Pace::FlatOut, bench.duration))?;
-        ensure!((run.tally.allowed == 0, server.has_counted()?) == *intended, "{name}: the calls met another fate");
-        Ok(run)
-    })?;
-    for ((name, ..), rounds) in cases.iter().zip(&results) {
-        table.row(&[name], &[costs(rounds), vec![rate(rounds) / rate(&results[0])]].concat())?;
+    let mut entrants = cases.iter().map(|(_, setup, _)| bench.warm(setup)).collect::<Result<Vec<_>>>()?;
+    let results = bench.take_turns(&mut entrants)?;
+    for (((name, _, intended), rounds), (server, _)) in cases.iter().zip(&results).zip(&entrants) {
+        let refused = rounds.total(|run| run.tally.allowed as f64) == 0.0;
+        ensure!((refused, server.has_counted()?) == *intended, "{name}: the calls met another fate");
+        table.row(&[name], &[costs(rounds), vec![speed_up(rounds, &results[0])]].concat())?;
     }
     Ok(())
 }

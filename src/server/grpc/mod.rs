@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
@@ -26,6 +27,8 @@ const WINDOW: u32 = 1 << 20;
 const MAX_HEADER_BYTES: u32 = 64 << 10;
 /// After a pause, Envoy has timed out and reset every call that it sent meanwhile. h2 takes 20 for an attack.
 const MAX_EARLY_RESETS: usize = 16_384;
+/// After this many, other connections and the store get their turn.
+const CALLS_PER_TURN: usize = 32;
 /// How often health and certificates are looked at.
 const TICK: Duration = Duration::from_millis(500);
 
@@ -81,14 +84,26 @@ impl Service {
 
         let age = self.settings.max_connection_age.mul_f64(0.9 + 0.2 * fastrand::f64());
         let mut retirement = pin!(self.app.stop.run_until_cancelled(unless_zero(age)));
+        let mut calls = Vec::new();
         loop {
             tokio::select! {
                 biased;
+                _ = &mut retirement => break,
                 call = connection.accept() => match call {
-                    Some(call) => self.dispatch(call?),
+                    Some(call) => calls.push(call?),
                     None => return Ok(()),
                 },
-                _ = &mut retirement => break,
+            }
+            // Accepting also writes, so calls are gathered first and their answers leave together.
+            while calls.len() < CALLS_PER_TURN
+                && let Some(Some(call)) = connection.accept().now_or_never()
+            {
+                calls.push(call?);
+            }
+            let is_busy = calls.len() == CALLS_PER_TURN;
+            calls.drain(..).for_each(|call| self.dispatch(call));
+            if is_busy {
+                tokio::task::yield_now().await;
             }
         }
 
@@ -108,7 +123,7 @@ impl Service {
 
     fn dispatch(&self, (request, respond): (unary::Request, unary::Respond)) {
         match unary::method(&request) {
-            Some(method) => unary::spawn(self.app.clone(), method, request, respond),
+            Some(method) => unary::start(self.app.clone(), method, request, respond),
             None => self.stock.spawn(request, respond, self.app.stop.clone()),
         }
     }

@@ -33,16 +33,16 @@ pub fn method(request: &Request) -> Option<Method> {
     Method::ALL.into_iter().find(|method| request.uri().path().strip_prefix('/') == Some(method.full_name()))
 }
 
-pub fn spawn(app: Arc<App>, method: Method, request: Request, mut respond: Respond) {
+pub fn start(app: Arc<App>, method: Method, request: Request, mut respond: Respond) {
     let start = Instant::now();
     let (head, body) = request.into_parts();
     // The rest of the caller's time is for the answer to travel.
     let deadline = timeout(&head.headers).map(|timeout| start + timeout - timeout / 4);
     let mut trace = Trace::start(&app, method.full_name(), &head.headers);
 
-    // Two kinds of task, so that the common one is small.
+    // Two kinds of future, so that the common one is small. In memory it ends at once, and needs no task.
     if method == Method::ShouldRateLimit {
-        tokio::spawn(async move {
+        let mut call = Box::pin(async move {
             let answer = async {
                 let request: RateLimitRequest = read(&app, body).await?;
                 Ok(frame(&rls::decide(&app, &request, deadline, &mut trace).await?))
@@ -50,6 +50,9 @@ pub fn spawn(app: Arc<App>, method: Method, request: Request, mut respond: Respo
             let answer: Result<_, Status> = answer.await;
             finish(&app, method, start, trace, answer, respond);
         });
+        if (&mut call).now_or_never().is_none() {
+            tokio::spawn(call);
+        }
     } else {
         tokio::spawn(async move {
             let answer = async {

@@ -135,6 +135,31 @@ async fn redis_answers_random_calls_as_memory_does() {
 }
 
 #[tokio::test]
+async fn batches_that_only_add_are_answered_as_memory_does() {
+    for program in [VALKEY, REDIS] {
+        let (lua, rust) = (Rig::on(program).await, Rig::memory());
+        for seed in 0..30 {
+            let mut story = Story::new(seed);
+            for (user, counter) in story.counters.iter_mut().enumerate() {
+                let window = limit(Algorithm::FixedWindow, counter.limit.rate, counter.limit.window);
+                *counter = hit(&format!("{seed}/{user}"), window);
+            }
+            for step in 0..40 {
+                story.move_clock();
+                let mut calls: Vec<_> = (0..story.pick(&[1, 2, 6])).map(|_| story.call()).collect();
+                // The other batches show that both scripts read what the other stored.
+                for check in calls.iter_mut().flatten().filter(|_| step % 4 > 0) {
+                    *check = check.charge(Charge::UnlessCached).times(check.hits.max(1));
+                }
+                compare(&lua, &rust, &calls, story.now, &format!("seed {seed}, step {step}")).await;
+            }
+        }
+        assert_eq!(lua.server().statistic("number_of_cached_scripts:"), 2);
+        assert_eq!(lua.server().statistic("db0:keys="), lua.server().statistic(",expires="));
+    }
+}
+
+#[tokio::test]
 async fn long_logs_are_searched_and_trimmed_alike() {
     let (lua, rust, mut random) = (Rig::on(VALKEY).await, Rig::memory(), Rng::with_seed(1));
     let (check, mut times) =

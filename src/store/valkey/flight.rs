@@ -1,13 +1,16 @@
 //! The calls that leave for a primary together, as few scripts as will hold them.
 
 use futures_util::future::join_all;
+use smallvec::SmallVec;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::Context;
 use super::address::Endpoint;
+use super::batch::{self, Input};
 use super::connection::{Connection, Fault, Value, into_bytes};
-use super::script::{Input, Reply, SOURCE};
+use super::script::{Names, Script};
+use super::sums;
 use crate::algorithm::Micros;
 use crate::clock::Clock;
 use crate::store::{Cause, Check, Failure, PerCheck, Reading};
@@ -17,7 +20,7 @@ const CHECKS_PER_SCRIPT: usize = 256;
 
 /// A call's checks for one slot of one primary.
 pub struct Job {
-    pub checks: PerCheck<Check>,
+    pub checks: SmallVec<[Check; 1]>,
     pub route: Route,
     /// The replica's time when the call began.
     pub now: Micros,
@@ -46,6 +49,21 @@ pub enum Bounce {
     Failed(Failure),
 }
 
+/// A script's readings, which go to its jobs when this is dropped.
+pub struct Landing {
+    jobs: Vec<Job>,
+    readings: Vec<Reading>,
+}
+
+impl Drop for Landing {
+    fn drop(&mut self) {
+        let mut rest = &self.readings[..];
+        for job in self.jobs.drain(..) {
+            let _ = job.answer.send(Ok(PerCheck::from_slice(rest.split_off(..job.checks.len()).unwrap_or_default())));
+        }
+    }
+}
+
 pub struct Flight<'a> {
     pub context: &'a Context,
     pub endpoint: &'a Endpoint,
@@ -53,8 +71,8 @@ pub struct Flight<'a> {
 }
 
 impl Flight<'_> {
-    /// Answers every job. An error means that the connection is of no more use.
-    pub async fn run(&self, jobs: &mut Vec<Job>, input: &mut Input) -> Result<(), Fault> {
+    /// Answers every job, or gives it a landing. An error means that the connection is of no more use.
+    pub async fn run(&self, jobs: &mut Vec<Job>, input: &mut Input) -> Result<Vec<Landing>, Fault> {
         let start = Instant::now();
         jobs.retain(|job| job.deadline > start);
         jobs.sort_by_key(|job| job.route);
@@ -77,21 +95,27 @@ impl Flight<'_> {
             left -= 1;
         }
 
+        let mut names = Names::new(&self.context.key_prefix);
         let runs = scripts.into_iter().map(|jobs| {
             self.context.metrics.store_batch_calls.observe(jobs.len() as f64);
-            jobs.iter().for_each(|job| input.push(&self.context.key_prefix, &job.checks, job.now));
-            self.run_script(input.take(self.time()), jobs)
+            let checks: Vec<_> = jobs.iter().flat_map(|job| &job.checks).collect();
+            if checks.len() <= CHECKS_PER_SCRIPT && checks.iter().all(|check| sums::takes(check)) {
+                let (arguments, places) = sums::input(&mut names, &checks, self.time());
+                return self.run_script(arguments, Some(places), jobs);
+            }
+            jobs.iter().for_each(|job| input.push(&mut names, &job.checks, job.now));
+            self.run_script(input.take(self.time()), None, jobs)
         });
         let outcomes = join_all(runs.collect::<Vec<_>>()).await;
         if !outcomes.is_empty() {
             self.context.metrics.store_duration.observe(start.elapsed().as_secs_f64());
         }
-        outcomes.into_iter().collect()
+        outcomes.into_iter().filter_map(Result::transpose).collect()
     }
 
     /// Runs the script on no keys, which shows that the server can run it.
     pub async fn probe(&self) -> Result<(), Fault> {
-        self.evaluate(Input::default().take(self.time()), false).await.map(drop)
+        self.evaluate(&batch::SCRIPT, Input::default().take(self.time()), false).await.map(drop)
     }
 
     fn time(&self) -> Option<Micros> {
@@ -101,18 +125,24 @@ impl Flight<'_> {
         }
     }
 
-    async fn run_script(&self, arguments: Vec<Value>, jobs: Vec<Job>) -> Result<(), Fault> {
-        let checks = jobs.iter().map(|job| job.checks.len()).sum();
-        let reply = self.evaluate(arguments, jobs[0].route.asking).await.and_then(|value| {
-            Reply::new(into_bytes(value), checks).ok_or_else(|| Fault::Broken("the reply is not the script's".into()))
+    /// Runs the script of sums if it is given their `places`.
+    async fn run_script(
+        &self,
+        arguments: Vec<Value>,
+        places: Option<sums::Places>,
+        jobs: Vec<Job>,
+    ) -> Result<Option<Landing>, Fault> {
+        let script = if places.is_some() { &sums::SCRIPT } else { &batch::SCRIPT };
+        let readings = self.evaluate(script, arguments, jobs[0].route.asking).await.and_then(|value| {
+            let (reply, calls) = (into_bytes(value), jobs.iter().map(|job| &job.checks[..]));
+            let readings = match places {
+                Some(places) => places.readings(reply, calls),
+                None => batch::readings(reply, &calls.flatten().collect::<Vec<_>>()),
+            };
+            readings.ok_or_else(|| Fault::Broken("the reply is not the script's".into()))
         });
-        let fault = match reply {
-            Ok(mut reply) => {
-                for job in jobs {
-                    let _ = job.answer.send(Ok(reply.next(&job.checks)));
-                }
-                return Ok(());
-            }
+        let fault = match readings {
+            Ok(readings) => return Ok(Some(Landing { jobs, readings })),
             Err(fault) => fault,
         };
         // Old servers put the code of an error inside a script after words of their own. fred hangs up on CLUSTERDOWN.
@@ -127,17 +157,17 @@ impl Flight<'_> {
         for job in jobs {
             let _ = job.answer.send(Err(bounce.clone()));
         }
-        if is_fatal { Err(fault) } else { Ok(()) }
+        if is_fatal { Err(fault) } else { Ok(None) }
     }
 
-    async fn evaluate(&self, mut arguments: Vec<Value>, asking: bool) -> Result<Value, Fault> {
+    async fn evaluate(&self, script: &Script, mut arguments: Vec<Value>, asking: bool) -> Result<Value, Fault> {
         let call = async |command, arguments| match asking {
             true => self.connection.call_asking(command, arguments).await,
             false => self.connection.call(command, arguments).await,
         };
         match call("EVALSHA", arguments.clone()).await {
             Err(fault) if fault.code() == "NOSCRIPT" => {
-                arguments[0] = Value::from_static_str(SOURCE);
+                arguments[0] = Value::from_static_str(script.source);
                 call("EVAL", arguments).await
             }
             reply => reply,

@@ -1,11 +1,13 @@
 //! Counters in Valkey or Redis: one server, one behind sentinels, or a Cluster.
 
 mod address;
+mod batch;
 mod connection;
 mod discovery;
 mod flight;
 mod primary;
 mod script;
+mod sums;
 mod topology;
 
 use std::path::PathBuf;

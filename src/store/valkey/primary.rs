@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use futures_util::future::join;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::address::Endpoint;
+use super::batch::Input;
 use super::connection::{Connection, Fault};
 use super::flight::{Bounce, Flight, Job};
-use super::script::Input;
 use super::{Context, PATIENCE};
 use crate::store::{Cause, Failure};
 use crate::workers::Workers;
@@ -128,8 +129,12 @@ impl Lane {
 
     /// Returns `Ok` if the server hung up with nothing in flight, or the primary was dropped.
     async fn serve(&self, mut connection: Connection, queue: &mut mpsc::Receiver<Job>) -> Result<(), Fault> {
-        let (mut jobs, mut input) = (Vec::new(), Input::default());
+        let (mut jobs, mut input, mut landings) = (Vec::new(), Input::default(), Vec::new());
         loop {
+            // If more jobs wait they leave first, so that Valkey works while the last ones are answered.
+            if queue.is_empty() || self.is_tripped() {
+                landings.clear();
+            }
             // A late reply proves too little: a server that stays slow must not take calls again.
             while self.is_tripped() && connection.is_open() && !queue.is_closed() {
                 self.watch(self.flight(&connection).probe()).await?;
@@ -151,7 +156,8 @@ impl Lane {
                         checks += job.checks.len();
                         jobs.push(job);
                     }
-                    self.watch(flight.run(&mut jobs, &mut input)).await?;
+                    let flown = join(self.watch(flight.run(&mut jobs, &mut input)), async { landings.clear() }).await;
+                    landings = flown.0?;
                 }
                 Err(_) => self.watch(flight.probe()).await?,
             }

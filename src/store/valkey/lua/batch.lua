@@ -1,6 +1,6 @@
 
 -- Applies a batch of calls in order, reading each key once and writing it once, after all else.
--- The twin of src/store/evaluate.rs. script.rs writes the input and reads the reply.
+-- The twin of src/store/evaluate.rs. batch.rs writes the input and reads the reply.
 --
 -- KEYS     every counter of the batch, once
 -- ARGV[1]  the time to use, or 0 for Valkey's (double)
@@ -16,12 +16,7 @@ local ALWAYS, UNLESS_SPARED, IF_ALLOWED, NEVER, REFUND, UNDO, CLEAR = 1, 2, 3, 4
 local ENFORCED, ADVISORY = 0, 1
 
 local keys, header, input = KEYS, ARGV[1], ARGV[2]
-local position
-now, position = unpack_bytes('<d', header)
-if now == 0 then
-  local time = call('TIME')
-  now = time[1] * 1e6 + time[2]
-end
+local position = 9
 
 local limits, made = {}, {}
 while position <= #header do

@@ -1,4 +1,4 @@
--- The first part of the script. Each algorithm's file follows, then batch.lua.
+-- The first part of both scripts. Then comes sums.lua, or each algorithm's file and batch.lua.
 --
 -- A meter is the twin of a `Meter` in src/algorithm/, where the reasons are. It works on a counter
 -- `c`, which holds the stored state and `c.used`, and a limit `l` (see batch.lua).
@@ -8,7 +8,11 @@ local call, pack, unpack_bytes = redis.call, struct.pack, struct.unpack
 local MAX_COUNT, EXACT = 2 ^ 40 - 1, 2 ^ 52
 
 -- Microseconds since the epoch. One time serves the whole batch.
-local now
+local now = unpack_bytes('<d', ARGV[1])
+if now == 0 then
+  local time = call('TIME')
+  now = time[1] * 1e6 + time[2]
+end
 
 -- By algorithm number: a function that makes the meter, so that a batch pays only for those it uses.
 local meters = {}
