@@ -2,11 +2,21 @@
 
 use std::cell::Cell;
 use std::io;
+use std::sync::Arc;
 
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::sync::Mutex;
 
 thread_local! {
     static INDEX: Cell<usize> = const { Cell::new(0) };
+    static TURN: Arc<Mutex<()>> = Arc::default();
+}
+
+/// A single-threaded runtime whose blocking work, such as a scrape or a load of rules, gives way to calls.
+pub fn runtime() -> io::Result<Runtime> {
+    // Elsewhere than on Linux, this would lower the whole process.
+    let lower = || _ = cfg!(target_os = "linux").then(|| rustix::process::nice(10));
+    Builder::new_current_thread().enable_all().on_thread_start(lower).build()
 }
 
 #[derive(Clone, Debug)]
@@ -16,7 +26,7 @@ impl Workers {
     /// Starts a thread with a single-threaded runtime for each. They last as long as the process.
     pub fn start(count: usize) -> io::Result<Self> {
         let start = |index| {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
+            let runtime = runtime()?;
             let handle = runtime.handle().clone();
             std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
                 INDEX.set(index);
@@ -34,6 +44,13 @@ impl Workers {
 
     pub fn handles(&self) -> &[Handle] {
         &self.0
+    }
+
+    /// Lets this worker do its other work. Of the tasks that give way, one goes on in each round of its event loop,
+    /// so a round stays short however many connections are busy.
+    pub async fn give_way() {
+        let _turn = TURN.with(Arc::clone).lock_owned().await;
+        tokio::task::yield_now().await;
     }
 
     /// The position of the worker that runs this thread; 0 on any other.

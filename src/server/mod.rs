@@ -26,7 +26,7 @@ use self::listener::Listener;
 pub use self::settings::{ApiSettings, GrpcSettings, HostAndPort, Settings};
 use crate::source::{self, Source};
 use crate::telemetry::statsd::Exporter;
-use crate::workers::Workers;
+use crate::workers::{self, Workers};
 
 /// Long enough for Kubernetes and Envoy to see that a replica is unhealthy.
 const DRAIN_DELAY: Duration = Duration::from_secs(5);
@@ -35,7 +35,7 @@ const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Serves until told to stop. This thread accepts connections and loads rules, and the workers take the calls.
 pub fn run(settings: Settings) -> anyhow::Result<()> {
-    let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let control = workers::runtime()?;
     let served = control.block_on(serve(settings));
     control.shutdown_background();
     served

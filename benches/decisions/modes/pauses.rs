@@ -9,12 +9,13 @@ use crate::bench::Bench;
 use crate::load::{Callers, ENVOY_TIMEOUT, Pace};
 use crate::process::wait_until;
 use crate::report::{Table, show};
-use crate::server::{Server, Setup};
+use crate::server::{Program, Server, Setup};
 use crate::store::Store;
 use crate::tally::Tally;
 use crate::workload::{ENDLESS, ROOMY, Workload, exact_rules, rule};
 
-const EVENTS: [&str; 6] = [
+const EVENTS: [&str; 7] = [
+    "The machine's own: the empty handler, for as long as the growth",
     "Growth of the map",
     "Sweeps of live counters",
     "Sweeps of expired counters",
@@ -29,6 +30,8 @@ const BETWEEN_SCRAPES: Duration = Duration::from_millis(500);
 pub fn run(bench: &Bench) -> Result<()> {
     let setup = Setup { rules: rules(SERIES), ..bench.setup(Store::Memory, Workload::of("user", ENDLESS)) };
     let rate = bench.top_rate(&setup)? / 4.0;
+    // As many calls in flight as Envoy allows by default.
+    let setup = Setup { callers: Callers { streams: 512, ..Callers::BUSY }, ..setup };
     let title = format!(
         "Pauses in ms, with {} counters in memory, at {} calls a second (a quarter of the top rate)",
         show(bench.counters as f64),
@@ -49,9 +52,12 @@ pub fn run(bench: &Bench) -> Result<()> {
 }
 
 /// Takes one server through `EVENTS`.
-fn events(bench: &Bench, setup: &Setup, pace: Pace) -> Result<[Tally; 6]> {
+fn events(bench: &Bench, setup: &Setup, pace: Pace) -> Result<[Tally; 7]> {
+    let idle = Setup { program: Program::Baseline, ..setup.clone() }
+        .start()
+        .and_then(|(_server, mut load)| load.send(pace, bench.counters))?;
     let (server, mut new_keys) = setup.start()?;
-    let calls = |key, values| server.connect(&Workload::of(key, values), Callers::BUSY);
+    let calls = |key, values| server.connect(&Workload::of(key, values), setup.callers);
     let growth = new_keys.send(pace, bench.counters)?;
     let mut steady = calls("user", 1000)?;
     let live = steady.run(pace, bench.duration)?;
@@ -76,7 +82,7 @@ fn events(bench: &Bench, setup: &Setup, pace: Pace) -> Result<[Tally; 6]> {
         server.draft_rules(&rules(count))?;
         steady.during(pace, || reloaded(&server))
     };
-    Ok([growth, live, expired, scrapes, reload(1000)?, reload(100_000)?])
+    Ok([idle, growth, live, expired, scrapes, reload(1000)?, reload(100_000)?])
 }
 
 fn reloaded(server: &Server) -> Result<()> {

@@ -21,6 +21,7 @@ use super::app::App;
 use super::authority::Mender;
 use super::body::READ_TIMEOUT;
 use super::listener::Socket;
+use crate::workers::Workers;
 
 const MAX_STREAMS: u32 = 4096;
 const WINDOW: u32 = 1 << 20;
@@ -103,7 +104,7 @@ impl Service {
             let is_busy = calls.len() == CALLS_PER_TURN;
             calls.drain(..).for_each(|call| self.dispatch(call));
             if is_busy {
-                tokio::task::yield_now().await;
+                Workers::give_way().await;
             }
         }
 

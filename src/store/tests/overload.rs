@@ -12,8 +12,8 @@ async fn calls_beyond_the_queue_fail_at_once_and_are_never_counted() {
     rig.server().process.signal(Signal::STOP);
     let mut calls: FuturesUnordered<_> =
         (0..6000).map(|_| rig.store.apply(&call, FailurePolicy::Error, None)).collect();
-    // The queue holds 4096, and a flight 1024.
-    for _ in 4096 + 1024..6000 {
+    // The queue holds 4096, and a flight 256.
+    for _ in 4096 + 256..6000 {
         assert_eq!(calls.next().await.unwrap().err().map(|failure| failure.cause), Some(Cause::Overloaded));
     }
     rig.server().process.signal(Signal::CONT);

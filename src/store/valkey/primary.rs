@@ -10,7 +10,7 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use futures_util::future::join;
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::address::Endpoint;
 use super::batch::Input;
@@ -22,8 +22,8 @@ use crate::workers::Workers;
 
 /// Jobs waiting in one lane. More than this could not be answered within Envoy's deadline anyway.
 const QUEUE: usize = 4096;
-/// A flight takes no further job once it has this many, so that large calls cannot make it overdue.
-const CHECKS_PER_FLIGHT: usize = 1024;
+/// A flight takes no further job once it has this many, so that it lands well within Envoy's deadline.
+const CHECKS_PER_FLIGHT: usize = 256;
 /// An idle connection is tried this often, so that its death is known before a call finds it.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(25);
@@ -64,8 +64,7 @@ impl Primary {
         if let Some(Breaker::Open(failure)) = breaker.load().as_deref() {
             return Err(failure.clone());
         }
-        let full = |_| Cause::Overloaded.because(format_args!("{}: too many calls are waiting", self.endpoint));
-        queue.try_send(job).map_err(full)
+        queue.try_send(job).map_err(|_| overloaded(&self.endpoint))
     }
 
     /// That of its worst lane.
@@ -95,7 +94,7 @@ impl Lane {
             match self.watch(self.connect()).await {
                 // A connection that ends may only have been idle, so calls wait for one more attempt.
                 Ok(connection) => {
-                    let opened = tokio::time::Instant::now();
+                    let opened = Instant::now();
                     if let Err(fault) = self.serve(connection, &mut queue).await {
                         self.trip(&fault);
                     }
@@ -130,6 +129,7 @@ impl Lane {
     /// Returns `Ok` if the server hung up with nothing in flight, or the primary was dropped.
     async fn serve(&self, mut connection: Connection, queue: &mut mpsc::Receiver<Job>) -> Result<(), Fault> {
         let (mut jobs, mut input, mut landings) = (Vec::new(), Input::default(), Vec::new());
+        let mut last_flight = Duration::ZERO;
         loop {
             // If more jobs wait they leave first, so that Valkey works while the last ones are answered.
             if queue.is_empty() || self.is_tripped() {
@@ -148,19 +148,28 @@ impl Lane {
             match waiting {
                 Ok(None) => return Ok(()),
                 Ok(Some(first)) => {
-                    let mut checks = first.checks.len();
-                    jobs.push(first);
-                    while checks < CHECKS_PER_FLIGHT
-                        && let Ok(job) = queue.try_recv()
-                    {
-                        checks += job.checks.len();
-                        jobs.push(job);
-                    }
+                    let start = Instant::now();
+                    self.board(first, queue, &mut jobs, start + 2 * last_flight);
                     let flown = join(self.watch(flight.run(&mut jobs, &mut input)), async { landings.clear() }).await;
-                    landings = flown.0?;
+                    (landings, last_flight) = (flown.0?, start.elapsed());
                 }
                 Err(_) => self.watch(flight.probe()).await?,
             }
+        }
+    }
+
+    /// Fills a flight. Behind a backlog, jobs that expire before `landing` are refused: if they went, each job would
+    /// leave just too late, and none would be answered.
+    fn board(&self, first: Job, queue: &mut mpsc::Receiver<Job>, jobs: &mut Vec<Job>, landing: Instant) {
+        let (mut next, mut checks) = (Some(first), 0);
+        while let Some(job) = next {
+            if job.deadline < landing && queue.len() >= CHECKS_PER_FLIGHT / 2 {
+                let _ = job.answer.send(Err(Bounce::Failed(overloaded(&self.endpoint))));
+            } else {
+                checks += job.checks.len();
+                jobs.push(job);
+            }
+            next = if checks < CHECKS_PER_FLIGHT { queue.try_recv().ok() } else { None };
         }
     }
 
@@ -195,4 +204,8 @@ impl Lane {
         self.breaker.store(Some(Arc::new(Breaker::Open(failure))));
         self.context.doubt.notify_one();
     }
+}
+
+fn overloaded(endpoint: &Endpoint) -> Failure {
+    Cause::Overloaded.because(format_args!("{endpoint}: too many calls are waiting"))
 }
