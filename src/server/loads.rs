@@ -41,7 +41,7 @@ fn accept(app: &App, Loaded { rules, warnings }: Loaded) {
     let shown: Vec<_> = warnings.iter().take(MAX_WARNINGS).map(|warning| warning.brief()).collect();
     shown.iter().for_each(|warning| tracing::warn!("{warning}"));
     if let Some(old) = app.limiter.install(rules) {
-        std::thread::spawn(move || {
+        tokio::task::spawn_blocking(move || {
             std::thread::sleep(RETIREMENT);
             drop(old);
         });

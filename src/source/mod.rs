@@ -55,7 +55,7 @@ pub async fn watch(
     reload: Arc<Notify>,
     deliver: impl Fn(anyhow::Result<Loaded>) + Send + Sync + 'static,
 ) -> anyhow::Result<Infallible> {
-    let loader = Loader { merge_domains, deliver };
+    let loader = Loader { merge_domains, deliver: Arc::new(deliver) };
     match source {
         Source::Files { path } => {
             Ok(loader.follow_files(files::changes(Paths { rules: Some(path), overlay }, reload)).await)
@@ -73,10 +73,16 @@ pub async fn watch(
 
 struct Loader<F> {
     merge_domains: bool,
-    deliver: F,
+    deliver: Arc<F>,
 }
 
-impl<F: Fn(anyhow::Result<Loaded>)> Loader<F> {
+impl<F: Fn(anyhow::Result<Loaded>) + Send + Sync + 'static> Loader<F> {
+    /// Putting rules into force takes time in proportion to them, too.
+    async fn deliver(&self, loaded: anyhow::Result<Loaded>) {
+        let deliver = self.deliver.clone();
+        blocking(move || deliver(loaded)).await;
+    }
+
     async fn load(&self, rules: &Arc<[Document]>, overlay: &Option<Document>) -> anyhow::Result<Loaded> {
         let (rules, overlay, merge_domains) = (rules.clone(), overlay.clone(), self.merge_domains);
         Ok(blocking(move || RuleSet::load(&rules, overlay.as_ref(), merge_domains)).await?)
@@ -85,10 +91,11 @@ impl<F: Fn(anyhow::Result<Loaded>)> Loader<F> {
     async fn follow_files(&self, changes: impl Stream<Item = anyhow::Result<Snapshot>>) -> Infallible {
         let mut changes = pin!(changes);
         while let Some(change) = changes.next().await {
-            (self.deliver)(match change {
+            let loaded = match change {
                 Ok(Snapshot { rules, overlay }) => self.load(&rules, &overlay).await,
                 Err(error) => Err(error),
-            });
+            };
+            self.deliver(loaded).await;
         }
         std::future::pending().await
     }
@@ -118,7 +125,7 @@ impl<F: Fn(anyhow::Result<Loaded>)> Loader<F> {
                     let reason = loaded.as_ref().err().map(|error| format!("{error:#}"));
                     // Servers send a refused update again and again: it is reported once.
                     if reason.is_none() || reason != refusal {
-                        (self.deliver)(loaded);
+                        self.deliver(loaded).await;
                     }
                     refusal.clone_from(&reason);
                     _ = verdict.send(reason);
@@ -131,7 +138,7 @@ impl<F: Fn(anyhow::Result<Loaded>)> Loader<F> {
                     };
                     // An overlay alone is no rule set.
                     if accepted.is_some() || loaded.is_err() {
-                        (self.deliver)(loaded);
+                        self.deliver(loaded).await;
                     }
                 }
             }
