@@ -38,7 +38,7 @@ enum RefusalStatus {
 
 /// Decide on the HTTP request that a proxy describes in its forwarding headers
 ///
-/// Any method will do. `X-Headgate-Verdict` is `allowed`, `refused`, `denied` or `unavailable`.
+/// Every method listed does the same. `X-Headgate-Verdict` is `allowed`, `refused`, `denied` or `unavailable`.
 #[utoipa::path(get, path = "/v1/gate/{domain}", operation_id = "gate", params(
     ("domain" = String, Path, description = "The domain whose `gate` section makes the descriptors.", min_length = 1),
     Options,

@@ -40,7 +40,16 @@ pub fn public(app: Arc<App>) -> Router {
         .route("/v1/check", post(api::check))
         .route("/v1/usage", post(api::usage))
         .route("/v1/reset", post(api::reset))
-        .route("/v1/gate/{domain}", any(gate::ask))
+        .route(
+            "/v1/gate/{domain}",
+            get(gate::ask)
+                .post(gate::ask)
+                .put(gate::ask)
+                .patch(gate::ask)
+                .delete(gate::ask)
+                .options(gate::ask)
+                .trace(gate::ask),
+        )
         .route("/openapi.json", get(openapi::document))
         .method_not_allowed_fallback(async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "wrong method: see `Allow`"))
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "no such path: see /openapi.json"))
