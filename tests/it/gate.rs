@@ -183,7 +183,7 @@ descriptors:
 }
 
 #[tokio::test]
-async fn any_method_may_ask_and_a_refusal_can_be_403() {
+async fn other_methods_may_ask_and_a_refusal_can_be_403() {
     let server = Headgate::with_rules(&once_by("client_ip")).start().await;
     assert_eq!(calls::send(calls::http().post(server.url("/v1/gate/test")).body("ignored")).await.status, 200);
 

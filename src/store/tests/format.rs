@@ -17,13 +17,13 @@ async fn keys_and_values_keep_their_form() {
     let rig = Rig::with(server, |settings| settings.main.key_prefix = "eu:".into()).await;
     let [fixed, sliding, log, bucket] = Algorithm::ALL.map(|algorithm| limit(algorithm, 7, MINUTE));
     for (limit, key, value, expires) in [
-        (fixed, "eu:hg1:{8mp}Etyji/oVifq4vs4YC", "004e9180da330a0300000000", 120_001),
-        (sliding, "eu:hg1:{8mp}eu1qjjKElK0hAHJYy", "00c7fd7cda330a03000000000300000000", 180_001),
-        (log, "eu:hg1:{8mp}+yR8EJ/aNPvr5CcmG", "8030657cda330a000000000000000300000000", 125_001),
-        (bucket, "eu:hg1:{8mp}+PYRAeZh2CGbSZDM6", "40124a7dda330a050000000040a5ae02000000", 102_001),
+        (fixed, "eu:hg1:{8mp}Etyji/oVifq4v", "004e9180da330a0300000000", 120_001),
+        (sliding, "eu:hg1:{8mp}eu1qjjKElK0hA", "00c7fd7cda330a03000000000300000000", 180_001),
+        (log, "eu:hg1:{8mp}+yR8EJ/aNPvr5", "8030657cda330a000000000000000300000000", 125_001),
+        (bucket, "eu:hg1:{8mp}+PYRAeZh2CGbS", "40124a7dda330a050000000040a5ae02000000", 102_001),
         (
             monthly(7, "Europe/Paris"),
-            "eu:hg1:{8mp}81eqieGrJqHomUkb0",
+            "eu:hg1:{8mp}81eqieGrJqHom",
             "003ceb3f49360a0600000000",
             (31 * 24 - 1) * 3_600_000 + 1,
         ),

@@ -9,6 +9,8 @@ use crate::store::{Check, CounterKey};
 
 /// The version of the stored format, which is part of every key.
 const VERSION: &[u8] = b"hg1:";
+/// Characters of the hash in a key: 96 bits. With more, a bucket outgrows the 64 bytes that Valkey gives a small key.
+const NAME: usize = 16;
 /// Names are cut from buffers of this size.
 const BUFFER: usize = 4096;
 
@@ -53,7 +55,7 @@ impl<'a> Names<'a> {
             self.buffer.put_slice(((now - now % check.limit.window) / SECOND).to_string().as_bytes());
         } else {
             let text = base64_of(&check.key);
-            [VERSION, b"{", &text[..3], b"}", &text[3..]]
+            [VERSION, b"{", &text[..3], b"}", &text[3..NAME]]
                 .into_iter()
                 .for_each(|part| self.buffer.extend_from_slice(part));
         }
