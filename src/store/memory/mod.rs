@@ -23,6 +23,8 @@ type Stored = (CounterKey, SharedValue<Slot>);
 pub struct Memory {
     map: DashMap<CounterKey, Slot, ahash::RandomState>,
     len: AtomicUsize,
+    /// Shards take turns, so none loses live counters twice while another keeps expired ones.
+    next_to_prune: AtomicUsize,
     max_counters: usize,
     evicted: prometheus::IntCounter,
     clock: Clock,
@@ -32,7 +34,7 @@ impl Memory {
     pub fn new(max_counters: usize, clock: Clock, evicted: prometheus::IntCounter) -> Self {
         let shards = (max_counters / COUNTERS_PER_SHARD).clamp(2, 1 << 16).next_power_of_two();
         let map = DashMap::with_hasher_and_shard_amount(ahash::RandomState::new(), shards);
-        Self { map, len: AtomicUsize::new(0), max_counters, evicted, clock }
+        Self { map, len: AtomicUsize::new(0), next_to_prune: AtomicUsize::new(0), max_counters, evicted, clock }
     }
 
     pub fn len(&self) -> usize {
@@ -93,7 +95,7 @@ impl Memory {
                 (Some(slot), None) => {
                     shard.insert(key_hash, (*key, SharedValue::new(slot.into_newcomer())), |(key, _)| hash(key));
                     if self.len.fetch_add(1, Relaxed) >= self.max_counters {
-                        grown.push((shard_of(key_hash), *key));
+                        grown.push(*key);
                     }
                 }
                 (None, Some(_)) => {
@@ -104,7 +106,7 @@ impl Memory {
             }
         }
         drop(shards);
-        grown.into_iter().for_each(|(shard, newcomer)| self.make_room(shard, newcomer, now));
+        grown.into_iter().for_each(|newcomer| self.make_room(newcomer, now));
         readings
     }
 
@@ -116,10 +118,12 @@ impl Memory {
 
     /// Gets back under the cap: expired counters go first, then the least spent. Keys are spread
     /// evenly, so one shard is a fair sample. The newcomer stays, or it would never be limited.
-    fn make_room(&self, first_shard: usize, newcomer: CounterKey, now: Micros) {
+    fn make_room(&self, newcomer: CounterKey, now: Micros) {
         let shards = self.map.shards().len();
-        for shard in (first_shard..first_shard + shards).take_while(|_| self.len() > self.max_counters) {
-            self.prune(shard % shards, now, Some(newcomer), |len| len.div_ceil(EVICTED_SHARE));
+        for _ in (0..shards).take_while(|_| self.len() > self.max_counters) {
+            self.prune(self.next_to_prune.fetch_add(1, Relaxed) % shards, now, Some(newcomer), |len| {
+                len.div_ceil(EVICTED_SHARE)
+            });
         }
     }
 
