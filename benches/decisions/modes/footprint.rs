@@ -1,5 +1,7 @@
 //! How much memory a counter takes.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
 use super::algorithms::LIMITS;
@@ -9,6 +11,8 @@ use crate::report::{Table, show};
 use crate::server::Setup;
 use crate::store::{Store, statistic};
 use crate::workload::{ENDLESS, Workload};
+
+const SETTLING: Duration = Duration::from_secs(5);
 
 pub fn run(bench: &Bench) -> Result<()> {
     let title = format!("Bytes a counter, at {} counters of one hit each", show(bench.counters as f64));
@@ -31,7 +35,10 @@ fn bytes_each(setup: &Setup, counters: u64) -> Result<f64> {
     };
     // The first calls pay for buffers and scripts.
     load.send(Pace::FlatOut, 1000)?;
-    let (before, tally, after) = (used()?, load.send(Pace::FlatOut, counters)?, used()?);
+    let (before, tally) = (used()?, load.send(Pace::FlatOut, counters)?);
+    // A table that has just doubled still holds its old half, until the allocator or Valkey gets round to it.
+    server.connect(&Workload::hot_key(), setup.callers)?.run(Pace::Steady(1000.0), SETTLING)?;
+    let after = used()?;
     ensure!(server.has_counted()?, "the calls met no rule");
     Ok((after - before) / tally.allowed as f64)
 }
