@@ -31,6 +31,7 @@ use crate::workers::{self, Workers};
 /// Long enough for Kubernetes and Envoy to see that a replica is unhealthy.
 const DRAIN_DELAY: Duration = Duration::from_secs(5);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const RETURN_INTERVAL: Duration = Duration::from_secs(3);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Serves until told to stop. This thread accepts connections and loads rules, and the workers take the calls.
@@ -77,6 +78,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         Err(error) = watching => return Err(error),
         () = exporting => {}
         () = prune_series(&app) => {}
+        () = return_memory() => {}
         () = grpc.keep_current() => {}
     }
 
@@ -149,6 +151,14 @@ async fn prune_series(app: &App) {
     loop {
         ticks.tick().await;
         app.metrics.series.prune();
+    }
+}
+
+/// The allocator would keep what the map of counters has outgrown, or a reload has freed, until it is next busy.
+async fn return_memory() {
+    loop {
+        sleep(RETURN_INTERVAL).await;
+        let _ = tokio::task::spawn_blocking(|| mimalloc::collect(true)).await;
     }
 }
 
