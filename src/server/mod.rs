@@ -34,7 +34,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const RETURN_INTERVAL: Duration = Duration::from_secs(3);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
-/// Serves until told to stop. This thread accepts connections and loads rules, and the workers take the calls.
+/// Serves until told to stop. This thread accepts connections and watches for rules, and the workers take the calls.
 pub fn run(settings: Settings) -> anyhow::Result<()> {
     let control = workers::runtime()?;
     let served = control.block_on(serve(settings));

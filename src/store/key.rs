@@ -2,6 +2,7 @@
 //!
 //! A name is 120 bits of BLAKE3 over length-prefixed parts: whatever bytes a client sends, it
 //! cannot spell another client's counter, a long value costs nothing, and no value is stored.
+//! A key in Valkey holds the first 96 of them.
 
 use smallvec::SmallVec;
 

@@ -140,8 +140,8 @@ impl Replay {
         let mut log = BufReader::with_capacity(1 << 16, progress.wrap_read(log));
         ensure!(!log.fill_buf()?.starts_with(GZIP), "it is compressed: pipe it through zcat, and give - as the log");
         let mut line = Vec::new();
-        for number in 1.. {
-            self.tally.line = number;
+        loop {
+            self.tally.line += 1;
             line.clear();
             if log.by_ref().take(MAX_LINE as u64).read_until(b'\n', &mut line)? == 0 {
                 break;

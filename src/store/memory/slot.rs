@@ -99,10 +99,9 @@ const REFUSED: u8 = FULL as u8 + 1;
 /// The share of the limit that is spent, from 1 to [`FULL`]. Beyond the limit, one more for each doubling.
 fn pressure(used: u64, limit: &Limit) -> u8 {
     let capacity = u64::from(limit.capacity);
-    match used.checked_sub(capacity + 1) {
-        // A limit of zero refuses with or without its counter.
-        _ if capacity == 0 => 1,
-        Some(beyond) => REFUSED + (beyond + 1).ilog2() as u8,
-        None => (used * FULL).div_ceil(capacity) as u8,
+    if capacity == 0 {
+        // It refuses with or without its counter.
+        return 1;
     }
+    if used > capacity { REFUSED + (used - capacity).ilog2() as u8 } else { (used * FULL).div_ceil(capacity) as u8 }
 }

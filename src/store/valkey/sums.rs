@@ -34,7 +34,7 @@ pub struct Places {
 pub fn input(names: &mut Names, checks: &[&Check], time: Option<Micros>) -> (Vec<Value>, Places) {
     let mut known = AHashMap::<CounterKey, usize>::with_capacity(checks.len());
     let (mut keys, mut sums) = (Vec::with_capacity(checks.len()), Vec::with_capacity(checks.len()));
-    let mut place = |check: &Check| {
+    let place = |&check: &&Check| {
         let place = *known.entry(check.key).or_insert_with(|| {
             keys.push(Value::Bytes(names.of(check, 0)));
             sums.push([check.limit.window, 0]);
@@ -43,7 +43,7 @@ pub fn input(names: &mut Names, checks: &[&Check], time: Option<Micros>) -> (Vec
         sums[place][1] = (sums[place][1] + check.hits).min(MAX_COUNT);
         place
     };
-    let places = Places { of_checks: checks.iter().map(|check| place(check)).collect(), keys: keys.len() };
+    let places = Places { of_checks: checks.iter().map(place).collect(), keys: keys.len() };
     let sums: Vec<_> = sums.as_flattened().iter().map(|&number| (number as f64).to_le_bytes()).collect();
     (SCRIPT.arguments(keys, time, &[], sums.into_flattened().into()), places)
 }
