@@ -22,6 +22,14 @@ const BYTES_PER_ID: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ReservationId(pub [u8; 12]);
 
+impl ReservationId {
+    pub fn of(text: &[u8]) -> Self {
+        let mut id = [0; 12];
+        id.copy_from_slice(&blake3::hash(text).as_bytes()[..12]);
+        Self(id)
+    }
+}
+
 /// A reservation as one call presents it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Presentation {

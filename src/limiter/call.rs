@@ -174,14 +174,12 @@ impl<'a> Descriptor<'a> {
             return;
         };
         self.entries.pop();
-        let mut hasher = blake3::Hasher::new();
+        let mut text = SmallVec::<[u8; 256]>::new();
         for part in self.entries().flat_map(<[_; 2]>::from).chain([given]) {
-            hasher
-                .update(&(part.len() as u32).to_be_bytes())
-                .update(part);
+            text.extend_from_slice(&(part.len() as u32).to_be_bytes());
+            text.extend_from_slice(part);
         }
-        let mut id = ReservationId([0; 12]);
-        hasher.finalize_xof().fill(&mut id.0);
+        let id = ReservationId::of(&text);
         match (key, self.cost) {
             (RESERVE_KEY, Cost::Hits(estimate)) => self.cost = Cost::Reserve { id, estimate },
             (SETTLE_KEY, Cost::Hits(_)) => self.cost = Cost::Settle { id, cost: own_cost },

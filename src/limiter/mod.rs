@@ -199,30 +199,13 @@ impl Limiter {
         purpose: Purpose,
         deadline: Option<Instant>,
     ) -> Result<Decision, Error> {
-        let plan = Plan::new(self, call, purpose)?;
+        let mut plan = Plan::new(self, call, purpose)?;
         if !plan.has_domain && plan.active.rules.is_held_back(call.domain) {
             return self.answer_held_back(plan, purpose);
         }
-        if plan.unread_records.is_some() || !plan.settlements.is_empty() {
-            // The box keeps this larger future out of every call's.
-            return Box::pin(self.ask_in_steps(plan, call, purpose, deadline)).await;
-        }
-        let readings = self
-            .store
-            .apply(&plan.limits, plan.policy, deadline)
-            .await?;
-        Ok(Decision::new(plan, readings, self.settings.shadow_mode))
-    }
-
-    async fn ask_in_steps(
-        &self,
-        mut plan: Plan,
-        call: &Call<'_>,
-        purpose: Purpose,
-        deadline: Option<Instant>,
-    ) -> Result<Decision, Error> {
         if let Some(records) = plan.unread_records.take() {
-            if let Err(failure) = records.first_read(deadline).await {
+            // The box keeps this larger future out of every call's.
+            if let Err(failure) = Box::pin(records.first_read(deadline)).await {
                 let readings = self
                     .store
                     .apply_policy(&plan.limits, plan.policy, failure)?;
@@ -230,13 +213,14 @@ impl Limiter {
             }
             plan = Plan::new(self, call, purpose)?;
         }
-        let readings = if plan.settlements.is_empty() {
-            self.store
+        if plan.settlements.is_empty() {
+            let readings = self
+                .store
                 .apply(&plan.limits, plan.policy, deadline)
-                .await?
-        } else {
-            self.apply_settling(&mut plan, deadline).await?
-        };
+                .await?;
+            return Ok(Decision::new(plan, readings, self.settings.shadow_mode));
+        }
+        let readings = self.apply_settling(&mut plan, deadline).await?;
         let decision = Decision::new(plan, readings, self.settings.shadow_mode);
         for status in decision
             .reservations()

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 
 use super::Descriptor;
@@ -60,7 +60,7 @@ impl<'a, 'call> CountedEntries<'a, 'call> {
 
     /// The name of the descriptor's row in a ledger. It is stored, as each key and value after its length in 2 bytes.
     pub fn row_name(&self, settings: &ClientSettings) -> Bytes {
-        let mut name = Vec::new();
+        let mut name = SmallVec::<[u8; 128]>::new();
         for ((key, counted), given) in self.entries().zip(self.descriptor.entries()) {
             let id = || {
                 Cow::Owned(
@@ -91,11 +91,11 @@ impl<'a, 'call> CountedEntries<'a, 'call> {
             };
             for part in [key, &value] {
                 let part = &part[..part.len().min(MAX_ROW_VALUE)];
-                name.put_u16_le(part.len() as u16);
-                name.put_slice(part);
+                name.extend_from_slice(&(part.len() as u16).to_le_bytes());
+                name.extend_from_slice(part);
             }
         }
-        name.into()
+        Bytes::copy_from_slice(&name)
     }
 
     /// The reference's key without its prefix and window, if it has one for these entries.

@@ -129,9 +129,7 @@ impl Reservation {
     }
 
     fn id(&self, descriptor: usize) -> ReservationId {
-        ReservationId(checksum(
-            &[&self.nonce[..], &(descriptor as u32).to_be_bytes()].concat(),
-        ))
+        ReservationId::of(&[&self.nonce[..], &(descriptor as u32).to_be_bytes()].concat())
     }
 
     fn stand_ins(&self) -> Vec<Option<StandIn>> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::active::ActiveRules;
@@ -102,7 +103,7 @@ impl Limiter {
             active: plan.active.clone(),
             metrics: self.metrics.clone(),
         };
-        let checks: Vec<_> = plan
+        let checks: SmallVec<[_; 1]> = plan
             .limits
             .iter()
             .map(|limit| limit.check.clone())

@@ -3,11 +3,13 @@
 //! `valkey/lua/ledger.lua` is the twin of [`LedgerRow::note`], and has the stored form.
 
 use bytes::{Buf, Bytes};
+use smallvec::SmallVec;
 
 use crate::algorithm::{Alignment, FixedWindow, Limit};
 use crate::time::Micros;
 
 const PERIOD_BYTES: usize = 23;
+const COUNT_BYTES: usize = 9;
 
 /// A digest of a domain and the name of one of its limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,11 +61,11 @@ pub struct LedgerPage {
 
 impl LedgerId {
     pub fn new(domain: &str, limit: &str) -> Self {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(&(domain.len() as u32).to_be_bytes());
-        hasher.update(domain.as_bytes()).update(limit.as_bytes());
+        let mut text = SmallVec::<[u8; 128]>::from_slice(&(domain.len() as u32).to_be_bytes());
+        text.extend_from_slice(domain.as_bytes());
+        text.extend_from_slice(limit.as_bytes());
         let mut id = [0; 9];
-        hasher.finalize_xof().fill(&mut id);
+        id.copy_from_slice(&blake3::hash(&text).as_bytes()[..9]);
         Self(id)
     }
 }
@@ -157,6 +159,16 @@ impl LedgerRow {
             name: stored,
             periods,
         })
+    }
+
+    /// Valkey keeps the newest period's figures apart from the row, under the end of that period.
+    pub(super) fn apply_count(&mut self, end: &[u8], mut count: Bytes) {
+        if let Some(newest) = self.periods.first_mut()
+            && end == &newest.end.to_le_bytes()[..7]
+            && count.len() == COUNT_BYTES
+        {
+            (newest.used, newest.size) = (count.get_uint_le(5), count.get_u32_le());
+        }
     }
 }
 

@@ -213,19 +213,23 @@ impl Store {
     }
 
     /// Runs work that must go on even if its caller hangs up, and waits for it until `deadline`.
-    pub async fn finish<T: Send + 'static>(
+    pub fn finish<T: Send + 'static>(
         &self,
         deadline: Option<Instant>,
         work: impl Future<Output = T> + Send + 'static,
-    ) -> Option<T> {
-        // The memory store never waits, and may be used without a runtime.
-        if matches!(self, Self::Memory(_)) {
-            return Some(work.await);
-        }
-        let task = tokio::spawn(work);
-        match deadline {
-            Some(deadline) => tokio::time::timeout_at(deadline, task).await.ok()?.ok(),
-            None => task.await.ok(),
+    ) -> impl Future<Output = Option<T>> {
+        // The box keeps a large future out of its caller's, and spawning would copy it several times.
+        let work = Box::pin(work);
+        async move {
+            // The memory store never waits, and may be used without a runtime.
+            if matches!(self, Self::Memory(_)) {
+                return Some(work.await);
+            }
+            let task = tokio::spawn(work);
+            match deadline {
+                Some(deadline) => tokio::time::timeout_at(deadline, task).await.ok()?.ok(),
+                None => task.await.ok(),
+            }
         }
     }
 

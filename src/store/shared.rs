@@ -123,8 +123,10 @@ impl<B: Backend> SharedStore<B> {
             ..timing
         };
         let store = self.clone();
-        let task = tokio::spawn(async move { store.ask(&checks, policy, version, &timing).await });
-        task.await
+        let work = async move { store.ask(&checks, policy, version, &timing).await };
+        // Spawning would copy the future several times if it were not in a box.
+        tokio::spawn(Box::pin(work))
+            .await
             .unwrap_or_else(|_| Err(Cause::Down.because("the runtime is shutting down")))
     }
 

@@ -286,6 +286,9 @@ fn terms_of(
 /// each such set, only the one with the greatest cost counts.
 fn repeated_presentations(call: &Call<'_>) -> Vec<usize> {
     let mut repeats = Vec::new();
+    if call.descriptors.len() == 1 {
+        return repeats;
+    }
     let mut greatest = None;
     for (index, descriptor) in call.descriptors.iter().enumerate() {
         let (presented, cost) = match descriptor.cost {

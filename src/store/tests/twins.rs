@@ -259,8 +259,8 @@ async fn batches_that_only_add_are_answered_as_memory_does() {
         }
         assert_eq!(
             lua.server().statistic("number_of_cached_scripts:"),
-            3,
-            "both counting scripts and the probe"
+            4,
+            "the three counting scripts and the probe"
         );
         assert_eq!(
             lua.server().statistic("db0:keys="),

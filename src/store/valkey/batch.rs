@@ -6,10 +6,11 @@ use futures_util::future::join_all;
 use super::address::Endpoint;
 use super::capabilities::{Capabilities, Reach, Scripts, TimeSource};
 use super::connection::{Asking, CommandError, Connection, into_bytes};
+use super::counting::CountingScript;
 use super::job::{Job, JobError, JobResult, Keys, Redirect, Route};
 use super::probe::EXPIRY_MARGIN;
 use super::script::{Header, Unusable};
-use super::{Context, commands, general, sums};
+use super::{Context, commands};
 use crate::clock::Clock;
 use crate::store::Cause;
 use crate::store::backend::Partition;
@@ -145,15 +146,9 @@ impl Sender<'_> {
         method: Method,
         scripts: Scripts,
     ) -> Reply {
-        let only_adds = jobs
-            .iter()
-            .all(|job| job.checks.iter().all(sums::can_apply));
-        let mut header = self.header(scripts).encode();
-        let (script, input) = if only_adds {
-            (&sums::SCRIPT, sums::encode(&jobs, &keys))
-        } else {
-            (&general::SCRIPT, general::encode(&jobs, &keys, &mut header))
-        };
+        let counting = CountingScript::cheapest_for(&jobs);
+        let mut header = self.header(scripts, keys.counters).encode();
+        let input = counting.encode(&jobs, &keys, &mut header);
         let key_count = keys.names.len();
         let declared = if method == Method::CrossSlotScript {
             0
@@ -161,7 +156,8 @@ impl Sender<'_> {
             key_count
         };
         keys.names.extend([header.freeze(), input]);
-        let reply = script
+        let reply = counting
+            .script()
             .run(
                 self.connection,
                 declared,
@@ -172,8 +168,7 @@ impl Sender<'_> {
         keys.names.truncate(key_count);
 
         let decoded = match reply {
-            Ok(reply) if only_adds => sums::decode(&jobs, &keys, into_bytes(reply)),
-            Ok(reply) => general::decode(&jobs, &keys, into_bytes(reply)),
+            Ok(reply) => counting.decode(&jobs, &keys, into_bytes(reply)),
             Err(error) => return self.fail(jobs, error),
         };
         let Some(decoded) = decoded else {
@@ -192,7 +187,7 @@ impl Sender<'_> {
         }
     }
 
-    fn header(&self, scripts: Scripts) -> Header {
+    fn header(&self, scripts: Scripts, counters: usize) -> Header {
         let clock = &self.context.clock;
         let (time, expiry_margin) = match (clock, scripts.time) {
             (Clock::System, TimeSource::Store) => (None, 0),
@@ -205,6 +200,7 @@ impl Sender<'_> {
             time,
             expiry_margin,
             has_pxat: scripts.has_pxat,
+            counters,
         }
     }
 

@@ -65,7 +65,9 @@ impl Job {
 
 /// The distinct keys of some jobs, so that each is read and written once.
 pub struct Keys {
+    /// The counters come first, and then the hashes that hold their ledgers' rows.
     pub names: Vec<Bytes>,
+    pub counters: usize,
     /// For each check of the jobs in turn, the position of its key in `names`.
     pub of_checks: Vec<usize>,
     /// The same for the key that holds the row, for each check that has a ledger.
@@ -77,12 +79,11 @@ impl Keys {
         let checks = jobs.iter().map(|job| job.checks.len()).sum();
         let mut writer = KeyWriter::new(prefix, checks);
         let mut own_keys = AHashMap::<CounterKey, usize>::with_capacity(checks);
-        // Two descriptors can spell one key of the reference's or share a ledger's, so those are compared by name.
+        // Two descriptors can spell one key of the reference's, so those are compared by name.
         let mut named_keys = AHashMap::<Bytes, usize>::new();
         // The scripts' two other arguments are added to the names.
         let mut names = Vec::with_capacity(checks + 2);
         let mut of_checks = Vec::with_capacity(checks);
-        let mut of_ledgers = Vec::new();
         for job in jobs {
             for check in job.checks.iter() {
                 let next = names.len();
@@ -97,20 +98,36 @@ impl Keys {
                     names.push(writer.key(check, job.timing.now));
                 }
                 of_checks.push(position);
-                if let Some(entry) = &check.ledger {
-                    let name = writer.ledger_key(entry.ledger, check.key.tag());
-                    let position = *named_keys.entry(name.clone()).or_insert(names.len());
-                    if position == names.len() {
-                        names.push(name);
-                    }
-                    of_ledgers.push(position);
-                }
             }
         }
-        Self {
+        let mut keys = Self {
+            counters: names.len(),
             names,
             of_checks,
-            of_ledgers,
+            of_ledgers: Vec::new(),
+        };
+        let checks = jobs.iter().flat_map(|job| job.checks.iter());
+        if checks.clone().any(|check| check.ledger.is_some()) {
+            keys.add_ledgers(checks, prefix);
+        }
+        keys
+    }
+
+    /// A counter has one ledger in a batch. Two counters seldom share a hash, and it is then named twice.
+    fn add_ledgers<'a>(&mut self, checks: impl Iterator<Item = &'a Check>, prefix: &str) {
+        // A ledger's key is up to twice as long as a counter's.
+        let mut writer = KeyWriter::new(prefix, 2 * self.counters);
+        let mut of_counters = vec![None; self.counters];
+        self.names.reserve(self.counters + 2);
+        self.of_ledgers.reserve(self.of_checks.len());
+        for (check, &counter) in checks.zip(&self.of_checks) {
+            let Some(entry) = &check.ledger else { continue };
+            let position = of_counters[counter].get_or_insert_with(|| {
+                self.names
+                    .push(writer.ledger_key(entry.ledger, check.key.tag()));
+                self.names.len() - 1
+            });
+            self.of_ledgers.push(*position);
         }
     }
 

@@ -58,12 +58,16 @@ impl Valkey {
                 width = MAX_TAGS.min(2 * width);
             }
             fields.sort_by(|one, other| (one.group, &one.name).cmp(&(other.group, &other.name)));
-            for Field {
+            let mut fields = fields.into_iter().peekable();
+            while let Some(Field {
                 group,
                 name,
                 mut value,
-            } in fields
+            }) = fields.next()
             {
+                // The name of a row's count starts with the row's, so it comes next.
+                let count =
+                    fields.next_if(|next| next.group == group && next.name.starts_with(&name));
                 let mut place = LedgerCursor {
                     group: group as u32,
                     ..LedgerCursor::default()
@@ -75,8 +79,11 @@ impl Valkey {
                         .last_loss
                         .max(value.try_get_f64_le().unwrap_or_default() as u64);
                 } else if place > cursor
-                    && let Some(row) = LedgerRow::decode(value)
+                    && let Some(mut row) = LedgerRow::decode(value)
                 {
+                    if let Some(count) = count {
+                        row.apply_count(&count.name[name.len()..], count.value);
+                    }
                     page.rows.push((place, row));
                 }
             }

@@ -1,16 +1,18 @@
 //! Counters in Valkey or Redis: one server, a proxy, a primary behind sentinels, or a Cluster.
 //!
 //! A job goes from here to a `primary`, through its `pipeline`, and out in a `batch`. The batch uses
-//! the `sums` script, the `general` script or plain `commands`, as the store's `capabilities` allow.
+//! one of the `counting` scripts or plain `commands`, as the store's `capabilities` allow.
 //! Scripts that no call waits for, as for `records` and for reading a `ledger`, go through `control`.
 
 mod address;
 mod batch;
 mod breaker;
 mod capabilities;
+mod checks;
 mod commands;
 mod connection;
 mod control;
+mod counting;
 mod discovery;
 mod general;
 mod greeting;
@@ -25,7 +27,9 @@ mod probe;
 mod records;
 mod script;
 mod sentinel;
+mod stored_windows;
 mod sums;
+mod takes;
 mod topology;
 
 use std::sync::Arc;

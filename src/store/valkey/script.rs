@@ -1,8 +1,9 @@
-//! How a Lua script is run, and the arguments that both counting scripts start with.
+//! How a Lua script is run, and the arguments that the counting scripts start with.
 
 use bytes::{BufMut, Bytes, BytesMut};
 
 use super::connection::{Asking, CommandError, Connection, Value};
+use crate::store::Readings;
 use crate::time::Micros;
 
 pub struct Script {
@@ -19,9 +20,14 @@ pub struct Header {
     /// How long to keep a key after it has stopped mattering.
     pub expiry_margin: Micros,
     pub has_pxat: bool,
+    /// How many of the keys are counters.
+    pub counters: usize,
 }
 
-/// Why a script would not use a key. The numbers are those of `lua/common.lua` and `lua/meter.lua`.
+/// A job's readings, or the position of a key that the script would not use, and why.
+pub type Decoded = Result<Readings, (usize, Unusable)>;
+
+/// Why a script would not use a key. The numbers are those of `lua/common.lua` and `lua/checks.lua`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unusable {
     Malformed = 1,
@@ -82,6 +88,7 @@ impl Header {
         header.put_f64_le(self.time.unwrap_or(0) as f64);
         header.put_f64_le((self.expiry_margin / 1000) as f64);
         header.put_u8(self.has_pxat.into());
+        header.put_u16_le(self.counters as u16);
         header
     }
 }

@@ -1,19 +1,15 @@
-//! The input and the reply of `lua/sums.lua`, which only adds up the hits of plain fixed windows.
+//! The input of `lua/sums.lua`, which only adds up the hits of plain fixed windows.
 //!
-//! The script returns what each counter held, and the readings are worked out here. That spares
-//! Valkey most of the work for the reference's kind of rule.
+//! That spares Valkey most of the work for the reference's kind of rule.
 
 use std::sync::LazyLock;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 
-use super::general::Decoded;
 use super::job::{Job, Keys};
-use super::script::{Script, Unusable};
-use crate::algorithm::{Algorithm, Alignment, FixedWindow, MAX_COUNT};
-use crate::store::evaluate::replay_on_windows;
+use super::script::Script;
+use crate::algorithm::{Algorithm, Alignment, MAX_COUNT};
 use crate::store::{Action, Charge, Check};
-use crate::time::Micros;
 
 pub static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
@@ -21,9 +17,6 @@ pub static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
         include_str!("lua/sums.lua")
     ))
 });
-
-const END_BYTES: usize = 7;
-const COUNT_BYTES: usize = 5;
 
 /// Whether the check only adds to a count, whatever the verdict.
 pub fn can_apply(check: &Check) -> bool {
@@ -53,39 +46,4 @@ pub fn encode(jobs: &[Job], keys: &Keys) -> Bytes {
         input.put_f64_le(hits as f64);
     }
     input.freeze()
-}
-
-/// The result of each job, or `None` if the reply is not this script's.
-pub fn decode(jobs: &[Job], keys: &Keys, mut reply: Bytes) -> Option<Vec<Decoded>> {
-    if reply.is_empty() {
-        return Some(vec![Err((0, Unusable::NotLocal)); jobs.len()]);
-    }
-    if reply.len() != size_of::<f64>() + keys.names.len() * (END_BYTES + COUNT_BYTES) {
-        return None;
-    }
-    let at = reply.get_f64_le() as Micros;
-    let mut windows = Vec::with_capacity(keys.names.len());
-    let mut malformed = Vec::new();
-    for position in 0..keys.names.len() {
-        let window = FixedWindow {
-            end: reply.get_uint_le(END_BYTES),
-            count: reply.get_uint_le(COUNT_BYTES),
-        };
-        if window.end == 0 && window.count == Unusable::Malformed as u64 {
-            malformed.push(position);
-        }
-        windows.push(window);
-    }
-    let results = keys.by_job(jobs).map(|(job, positions)| {
-        // The job's other keys were charged either way, and later jobs must see that.
-        let readings = replay_on_windows(&job.checks, positions, &mut windows, at);
-        match positions
-            .iter()
-            .find(|position| malformed.contains(position))
-        {
-            Some(&position) => Err((position, Unusable::Malformed)),
-            None => Ok(readings),
-        }
-    });
-    Some(results.collect())
 }

@@ -1,38 +1,24 @@
 
 -- Applies a batch of calls in order. It reads each key once, and writes it once, after all else.
--- This is the twin of src/store/evaluate.rs. general.rs writes the input and reads the reply.
+-- This is the twin of src/store/evaluate.rs. general.rs reads the reply.
 --
--- Header  goes on with each limit: algorithm and alignment (bytes); rate, capacity, ceiling, window, three
---         boundaries of periods, when the billing day changed, and how long a period may run on (doubles)
--- Input   each check: its key, its limit, and the checks left in its call (2 bytes each);
---         action (byte); role (2 bytes); hits (double); for an undo, the take's time (double);
---         for a reservation, its ID (12 bytes), estimate (double) and 1 if a refusal is settled (byte);
---         for a ledger, its key and the name's length (2 bytes each), the periods to keep (byte), how
---         long to keep a row (double), and the name
 -- Reply   the time (double); each check: flags (byte); before, after, reset and wait (doubles). For calls
 --         in flight, the slots that timed out replace the reset. For a settle or a renewal, the estimate
 --         replaces `before`, and the time of reserving replaces the wait.
 
--- These are added to an action.
-local HAS_RESERVATION, HAS_LEDGER = 16, 32
+-- This is added to an action.
+local HAS_RESERVATION = 16
 -- Any higher role is the number of a group of quotas.
-local ENFORCED, ADVISORY = 0, 1
+local ADVISORY = 1
 -- The flags of a reading. SKIPPED is multiplied by the reason that a key of the call is unusable, and
 -- STANDING by that of a reservation.
 local OVER, OVER_AT_START, CHARGED, SKIPPED, STANDING = 1, 2, 4, 8, 32
 
-local limits, made, ledger = {}, {}, nil
--- The limits follow the 17 bytes that common.lua reads.
-local header_position = 18
-while header_position <= #header do
-  local algorithm, alignment, rate, capacity, ceiling, window, first, second, third, changed, run_on
-  algorithm, alignment, rate, capacity, ceiling, window, first, second, third, changed, run_on, header_position =
-    unpack_bytes('<BBddddddddd', header, header_position)
+local made = {}
+for index = 1, #limits do
+  local algorithm = limits[index].algorithm
   made[algorithm] = made[algorithm] or meters[algorithm]()
-  limits[#limits + 1] = {
-    meter = made[algorithm], alignment = alignment, rate = rate, capacity = capacity, ceiling = ceiling,
-    window = window, first = first, second = second, third = third, changed = changed, run_on = run_on,
-  }
+  limits[index].meter = made[algorithm]
 end
 
 -- Finds whether a check is over, and changes nothing but the counter's projected use.
@@ -137,6 +123,14 @@ local function with_final_wait(check, reading)
   return string.sub(reading, 1, -9) .. pack('<d', l.meter.reset(c, l, l.capacity - needed))
 end
 
+-- Notes where the input describes a counter's ledger, and makes sure that its hash can be used.
+local function open_ledger(c, position)
+  local hash = keys[unpack_bytes('<H', input, position)]
+  if unusable[hash] then malformed(c.key, unusable[hash]) end
+  read_hash(c.key, 'HLEN', hash)
+  c.ledger_at, c.used_before = position, c.used
+end
+
 -- Works through every call without writing. Returns the counters, and the pieces of the reply.
 local function evaluate()
   local counters, reply, replies = {}, { pack('<d', now) }, 1
@@ -151,7 +145,7 @@ local function evaluate()
       checks[count] = check
     end
     local key, limit, left, action
-    key, limit, left, action, check.role, check.hits, position = unpack_bytes('<HHHBHd', input, position)
+    key, limit, left, action, check.role, check.hits, position = unpack_bytes(CHECK, input, position)
     check.action = action % HAS_RESERVATION
     if check.action == UNDO then check.taken_at, position = unpack_bytes('<d', input, position) end
     local l, c = limits[limit], counters[key]
@@ -161,11 +155,10 @@ local function evaluate()
     end
     check.counter, check.limit = c, l
     if action > HAS_LEDGER then
-      ledger = ledger or make_ledger()
-      position = ledger.open(c, position)
+      if c and not c.ledger_at then open_ledger(c, position) end
+      position = after_ledger(position)
     elseif action > HAS_RESERVATION then
-      check.id = string.sub(input, position, position + 11)
-      check.estimate, check.settles_refusals, position = unpack_bytes('<dB', input, position + 12)
+      check.id, check.estimate, check.settles_refusals, position = unpack_bytes('<HdB', input, position)
     elseif check.id then
       check.id = false
     end
@@ -206,13 +199,16 @@ until succeeded
 -- When it is out of memory, Valkey refuses a script's first write and no other, unless that write
 -- frees memory. On a slot that is moving, it refuses a key once that is deleted. So expiries and
 -- deletes come last.
-local emptied, refusing = {}, {}
-for index = 1, key_count do
+local emptied, refusing, save_row = {}, {}, nil
+for index = 1, counter_count do
   local c = counters[index]
   if c and c.limit then
     local l = c.limit
     if c.used > 0 or l.meter.change then l.meter.save(c, l) else emptied[#emptied + 1] = c.key end
-    if c.ledger_at then ledger.save(c, l) end
+    if c.ledger_at then
+      save_row = save_row or make_ledger()
+      save_row(c.ledger_at, c.key, l, c.ends, c.used_before, c.used)
+    end
   elseif c and c.refused_under and c.used > 0 and c.refused_under.meter.keep then
     refusing[#refusing + 1] = c
   end

@@ -1,5 +1,7 @@
 
--- Stored: a hash, little-endian.
+-- Header    ends with each key of this kind (2 bytes), how many IDs the batch names in it (2), and those (12 each)
+-- Input     which of those IDs (2 bytes), the estimate (double), and 1 if a refusal is settled (byte)
+-- Stored    a hash
 -- Field ''  the version (byte); the slots taken and the IDs stored (3 bytes each); the IDs added since the
 --           last search for forgotten ones (3) and where that stopped (7); when the key expires (7); then
 --           each deadline (7) with its slots (3), the earliest first
@@ -13,13 +15,25 @@ meters[IN_FLIGHT] = function()
   local UNKNOWN, FORFEITED = 0, 3
   local meter = {}
 
+  -- The fields that the batch needs of each key: its IDs, and last the field ''.
+  local fields_of = {}
+  while header_position <= #header do
+    local key, count, position = unpack_bytes('<HH', header, header_position)
+    local fields = { unpack_bytes(string.rep('c12', count), header, position) }
+    header_position, fields[count + 1] = fields[count + 1], ''
+    fields_of[keys[key]] = fields
+  end
+
   function meter.open(key, stored, l)
     if stored then malformed(key) end
+    local fields = fields_of[key] or { '' }
+    local entries = read_hash(key, 'HMGET', key, unpack_list(fields))
     local c = {
-      key = key, used = 0, ids = 0, added = 0, cursor = 0, expires = 0, slots = '', timed_out = 0,
-      entries = {}, writes = { 'HSET', key, '', '' }, is_new = true, limit = false,
+      key = key, used = 0, ids = 0, added = 0, cursor = 0, expires = 0, slots = '', changed_slots = {}, timed_out = 0,
+      fields = fields, entries = entries, writes = { 'HSET', key, '', '' }, written = 4, limit = false,
+      projected = false,
     }
-    local head = read_field(key, '', key)
+    local head = entries[#fields]
     if not head then return c end
     if #head < HEAD_BYTES or (#head - HEAD_BYTES) % SLOTS ~= 0 or string.byte(head) ~= VERSION then malformed(key) end
     local _, position
@@ -29,7 +43,7 @@ meters[IN_FLIGHT] = function()
       if deadline > now then break end
       c.used, c.timed_out, c.limit, position = c.used - slots, c.timed_out + slots, l, position + SLOTS
     end
-    c.slots, c.is_new = string.sub(head, position), false
+    c.slots = string.sub(head, position)
     return c
   end
 
@@ -39,43 +53,43 @@ meters[IN_FLIGHT] = function()
     return late - late % step
   end
 
-  -- Takes a slot that is freed at `deadline` if `change` is 1, and frees one if it is -1.
-  local function change_slots(c, deadline, change)
-    local text = c.slots
+  -- How many slots `text` has for a deadline, the bytes before their place, and the position after it.
+  local function find_slots(text, deadline)
     local low, high = 0, #text / SLOTS
     while low < high do
       local middle = (low + high - (low + high) % 2) / 2
       if unpack_bytes('<I7', text, middle * SLOTS + 1) < deadline then low = middle + 1 else high = middle end
     end
-    local before, after, slots = low * SLOTS, low * SLOTS + 1, change
+    local before = low * SLOTS
     if before < #text then
-      local found, count = unpack_bytes('<I7I3', text, after)
-      if found == deadline then after, slots = after + SLOTS, count + change end
+      local found, slots, after = unpack_bytes('<I7I3', text, before + 1)
+      if found == deadline then return slots, before, after end
     end
-    if slots < 0 then return end
-    local own = slots > 0 and pack('<I7I3', deadline, slots) or ''
-    c.slots, c.used = string.sub(text, 1, before) .. own .. string.sub(text, after), c.used + change
+    return 0, before, before + 1
+  end
+
+  -- Takes a slot that is freed at `deadline` if `change` is 1, and frees one if it is -1.
+  local function change_slots(c, deadline, change)
+    local changed = c.changed_slots
+    local slots = (changed[deadline] or find_slots(c.slots, deadline)) + change
+    if slots >= 0 then changed[deadline], c.used = slots, c.used + change end
   end
 
   -- An ID's stage, settles due, estimate, time of reserving and deadline, or nothing if it is forgotten.
   local function entry_of(c, l, id)
     local stored = c.entries[id]
-    if stored == nil then
-      stored = not c.is_new and read_field(c.key, id, c.key)
-      if stored and #stored ~= 21 then malformed(c.key) end
-      c.entries[id] = stored
-    end
     if not stored then return end
+    if #stored ~= 21 then malformed(c.key) end
     local stage, due, estimate, reserved_at, deadline = unpack_bytes(ENTRY, stored)
     if now < deadline + l.window then return stage, due, estimate, reserved_at, deadline end
   end
 
   local function remember(c, l, id, stage, due, estimate, reserved_at, deadline)
-    if not c.entries[id] then c.ids, c.added = c.ids + 1, c.added + 1 end
-    local entry, writes = pack(ENTRY, stage, due < 255 and due or 255, estimate, reserved_at, deadline), c.writes
-    c.entries[id], c.limit = entry, l
-    writes[#writes + 1] = id
-    writes[#writes + 1] = entry
+    local entries, writes, written = c.entries, c.writes, c.written
+    if not entries[id] then c.ids, c.added = c.ids + 1, c.added + 1 end
+    local entry = pack(ENTRY, stage, due < 255 and due or 255, estimate, reserved_at, deadline)
+    entries[id], c.limit = entry, l
+    writes[written + 1], writes[written + 2], c.written = c.fields[id], entry, written + 2
     -- The margin spares most calls a change of the key's expiry.
     if deadline + l.window > c.expires then c.expires, c.must_set_expiry = deadline + 2 * l.window, true end
   end
@@ -142,7 +156,7 @@ meters[IN_FLIGHT] = function()
     local action = check.action
     if action == CLEAR then
       c.used, c.ids, c.added, c.cursor, c.expires, c.slots = 0, 0, 0, 0, 0, ''
-      c.entries, c.writes, c.is_new, c.is_cleared, c.limit = {}, { 'HSET', c.key, '', '' }, true, true, l
+      c.changed_slots, c.entries, c.written, c.is_cleared, c.limit = {}, {}, 4, true, l
     elseif not check.id or action == NEVER or action == REFUND then
       return UNKNOWN
     elseif action < NEVER then
@@ -164,24 +178,36 @@ meters[IN_FLIGHT] = function()
     local found, removed, is_full = reply[2], { 'HDEL', c.key }, c.ids > c.used + MAX_ENDED
     for index = 1, #found, 2 do
       local id, entry = found[index], found[index + 1]
-      if id ~= '' and #entry == 21 and not c.entries[id] then
+      if id ~= '' and #entry == 21 then
         local stage, _, _, _, deadline = unpack_bytes(ENTRY, entry)
         if now >= deadline + l.window or is_full and (stage == ENDED or now >= deadline) then
           removed[#removed + 1] = id
         end
       end
     end
-    if #removed > 2 then c.ids = saturating_sub(c.ids, call((table.unpack or unpack)(removed))) end
+    if #removed > 2 then c.ids = saturating_sub(c.ids, call(unpack_list(removed))) end
     c.cursor, c.added = tonumber(reply[1]), 0
+  end
+
+  local function head_of(c)
+    return pack(HEAD, VERSION, c.used, c.ids, c.added, c.cursor, c.expires) .. c.slots
   end
 
   function meter.save(c, l)
     if c.is_cleared then call('DEL', c.key) end
     if c.expires == 0 then return end
-    if c.added >= SEARCH_EVERY then remove_forgotten(c, l) end
-    c.writes[4] = pack(HEAD, VERSION, c.used, c.ids, c.added, c.cursor, c.expires) .. c.slots
-    call((table.unpack or unpack)(c.writes))
+    for deadline, slots in pairs(c.changed_slots) do
+      local _, before, after = find_slots(c.slots, deadline)
+      local own = slots > 0 and pack('<I7I3', deadline, slots) or ''
+      c.slots = string.sub(c.slots, 1, before) .. own .. string.sub(c.slots, after)
+    end
+    c.writes[4] = head_of(c)
+    call(unpack_list(c.writes, 1, c.written))
     if c.must_set_expiry then call('PEXPIREAT', c.key, expiry(c.expires)) end
+    if c.added >= SEARCH_EVERY then
+      remove_forgotten(c, l)
+      call('HSET', c.key, '', head_of(c))
+    end
   end
 
   return meter

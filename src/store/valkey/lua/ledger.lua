@@ -1,65 +1,90 @@
 
 -- Keeps a copy of a fixed window's count. It is the twin of `LedgerRow::note` in src/store/ledger.rs.
 --
--- Stored: a hash for each ledger and hash tag. A row's field is the end of its counter's key.
--- Row     how many periods (byte); each, newest first: its start and end (7 bytes each), what was used
---         (5) and the size (4); then the client's name
+-- Input   the hash's key and the name's length (2 bytes each), the periods to keep (byte), how long to keep
+--         a row (double), and the client's name
+-- Stored  a hash for each ledger and hash tag, with two fields for each client
+-- Row     its field is the end of the counter's key. It holds how many periods (byte); each, newest first:
+--         its start and end (7 bytes each), what was used (5) and the size (4); then the client's name
+-- Count   its field is the row's, followed by the end of the newest period (7). It holds what was used and
+--         the size, and replaces those in the row. So most calls need not read the row
 -- Field ! the last time that a row found no room, or that a count was found lost (double)
 local function make_ledger()
-  local MAX_ROWS, PERIOD, LOSS = 64, 23, '!'
-  local ledger = {}
+  local MAX_FIELDS, PERIOD, LOSS = 128, 23, '!'
 
-  -- `position` is where the input describes the check's ledger. This returns the position after that.
-  function ledger.open(c, position)
-    local key, length, _, _, name_at = unpack_bytes('<HHBd', input, position)
-    if c and not c.ledger_at then
-      local hash = keys[key]
-      if unusable[hash] then malformed(c.key, unusable[hash]) end
-      c.ledger_at, c.used_before, c.field = position, c.used, string.sub(c.key, -13)
-      c.row = read_field(hash, c.field, c.key)
-      if c.row and #c.row < 1 + PERIOD * math.max(string.byte(c.row) or 1, 1) then c.row = false end
-    end
-    return name_at + length
+  -- The clients of a batch mostly share the end of their period, so the last one is kept.
+  local known_end, known_bytes
+  local function count_field(row_field, ends)
+    if ends ~= known_end then known_end, known_bytes = ends, pack('<I7', ends) end
+    return row_field .. known_bytes
   end
 
   -- Rows that nobody can ask for any more are removed only when their room is needed.
   local function has_room(hash, retention)
-    local rows = call('HLEN', hash)
-    if rows < MAX_ROWS then return true end
+    local fields = call('HLEN', hash)
+    if fields < MAX_FIELDS then return true end
     local all = call('HGETALL', hash)
     for index = 1, #all, 2 do
-      local row = all[index + 1]
-      if #row > PERIOD and unpack_bytes('<I7', row, 9) + retention < now then
-        rows = rows - call('HDEL', hash, all[index])
-      end
+      local field, row = all[index], all[index + 1]
+      local ends = #row > PERIOD and unpack_bytes('<I7', row, 9)
+      if ends and ends + retention < now then fields = fields - call('HDEL', hash, field, count_field(field, ends)) end
     end
-    return rows < MAX_ROWS
+    return fields < MAX_FIELDS
   end
 
-  function ledger.save(c, l)
-    local key, length, keep, retention, name_at = unpack_bytes('<HHBd', input, c.ledger_at)
-    local hash, row, start = keys[key], c.row, l.meter.window_start(c, l)
-    local count, earlier, last_end = 1, '', 0
+  -- A row with its count in it, and the end of its newest period.
+  local function read_row(hash, field)
+    local row = call('HGET', hash, field)
+    if not row or #row < 1 + PERIOD * math.max(string.byte(row) or 1, 1) then return nil, 0 end
+    local ends = unpack_bytes('<I7', row, 9)
+    local count = call('HGET', hash, count_field(field, ends))
+    if count and #count == 9 then row = string.sub(row, 1, 15) .. count .. string.sub(row, 2 + PERIOD) end
+    return row, ends
+  end
+
+  local function write_row(position, field, l, ends, used_before, used)
+    local key, length, keep, retention, name_at = unpack_bytes('<HHBd', input, position)
+    local hash, start = keys[key], window_start(l, ends)
+    local row, last_end = read_row(hash, field)
+    local periods, earlier = 1, ''
     if row then
-      local stored, last_start, last_used
-      stored, last_start, last_end, last_used = unpack_bytes('<BI7I7I5', row)
-      if last_end > now or c.used_before > 0 and last_end > start then
-        if last_used > c.used_before then call('HSET', hash, LOSS, pack('<d', now)) end
-        count, start, earlier = stored, last_start, string.sub(row, 2 + PERIOD, 1 + PERIOD * stored)
+      local stored, last_start, _, last_used = unpack_bytes('<BI7I7I5', row)
+      if last_end > now or used_before > 0 and last_end > start then
+        if last_used > used_before then call('HSET', hash, LOSS, pack('<d', now)) end
+        periods, start, earlier = stored, last_start, string.sub(row, 2 + PERIOD, 1 + PERIOD * stored)
       else
-        count, start = math.min(stored, keep) + 1, math.max(start, last_end)
-        earlier = string.sub(row, 2, 1 + PERIOD * (count - 1))
+        periods, start = math.min(stored, keep) + 1, math.max(start, last_end)
+        earlier = string.sub(row, 2, 1 + PERIOD * (periods - 1))
       end
-    elseif c.used == 0 then
+    elseif used == 0 then
       return
     elseif not has_room(hash, retention) then
       return call('HSET', hash, LOSS, pack('<d', now))
     end
-    local period = pack('<BI7I7I5I4', count, start, c.ends, c.used, l.capacity)
-    call('HSET', hash, c.field, period .. earlier .. string.sub(input, name_at, name_at + length - 1))
+    local count, name = pack('<I5I4', used, l.capacity), string.sub(input, name_at, name_at + length - 1)
+    call('HSET', hash, field, pack('<BI7I7', periods, start, ends) .. count .. earlier .. name,
+      count_field(field, ends), count)
+    if ends == last_end then return end
+    if row then call('HDEL', hash, count_field(field, last_end)) end
     -- The time depends on nothing of this client's, so it never cuts another's row short.
-    if c.ends ~= last_end then call('PEXPIREAT', hash, expiry(now + 2 * l.window + retention)) end
+    call('PEXPIREAT', hash, expiry(now + 2 * l.window + retention))
   end
 
-  return ledger
+  -- Copies a counter that has gone from `used_before` to `used`. `position` is where the input describes
+  -- its ledger.
+  return function(position, counter_key, l, ends, used_before, used)
+    local field = string.sub(counter_key, -13)
+    if used_before > 0 then
+      local hash, latest = keys[unpack_bytes('<H', input, position)], count_field(field, ends)
+      if call('HSET', hash, latest, pack('<I5I4', used, l.capacity)) == 0 then return end
+      -- The field is new, so the row does not have this period yet.
+      call('HDEL', hash, latest)
+    end
+    write_row(position, field, l, ends, used_before, used)
+  end
+end
+
+-- The position after the ledger that the input describes at `position`.
+local function after_ledger(position)
+  return position + 13 + unpack_bytes('<H', input, position + 2)
 end

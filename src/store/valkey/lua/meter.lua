@@ -4,9 +4,8 @@
 
 local EXACT = 2 ^ 52
 local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, REFERENCE_WINDOW, IN_FLIGHT = 1, 2, 3, 4, 5, 6
-local EPOCH, FIRST_CALL = 0, 1
--- What a check can do. Those up to NEVER are takes.
-local ALWAYS, STOP_INCREMENT, IF_ALLOWED, WITH_THE_CALL, NEVER = 1, 2, 3, 4, 5
+-- What else a check can do. The actions up to NEVER are takes.
+local STOP_INCREMENT, WITH_THE_CALL, NEVER = 2, 4, 5
 local REFUND, UNDO, CLEAR, REFUSE, SETTLE = 6, 7, 8, 9, 10
 
 -- For each algorithm, a function that makes its meter. A batch pays only for those that it uses.
@@ -19,12 +18,11 @@ local function malformed(key, reason)
   error('malformed')
 end
 
--- Reads one field of a hash. A store that will not allow that fails only the calls that need it.
-local function read_field(key, field, blamed_key)
-  local REFUSED = 3
-  local reply = redis.pcall('HGET', key, field)
-  if type(reply) ~= 'table' then return reply end
-  malformed(blamed_key, not string.find(reply.err, 'WRONGTYPE', 1, true) and REFUSED)
+-- Runs a command that reads a hash. A store that will not allow that fails only the calls that need it.
+local function read_hash(blamed_key, ...)
+  local reply = redis.pcall(...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
+  malformed(blamed_key, reason_for(reply.err))
 end
 
 -- a * b / divisor, as quotient and remainder, for a and divisor below 2^52. The remainder is always
