@@ -82,6 +82,9 @@ pub async fn run<'a>(
                 };
                 let now = Instant::now();
                 let sender = sender();
+                // A ledger doubles the store's work for a call, so half as many such calls are worth a second batch.
+                let has_ledger = first.checks.iter().any(|check| check.ledger.is_some());
+                let split_above = if has_ledger { split_above / 2 } else { split_above };
                 let most = pacing.most_jobs(queue.len() + 1, split_above);
                 let jobs = fill_batch(first, queue, most, breaker, now, pacing.expected_round_trip());
                 if !jobs.is_empty() {

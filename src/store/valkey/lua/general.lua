@@ -73,6 +73,17 @@ local function give_back(check)
   c.limit = l
 end
 
+-- Carries out a check on calls in flight, and returns its reading. `needed` is the room that a repeat needs.
+local function apply_to_slots(check, c, l, flags, is_charged, needed)
+  local before, timed_out = c.used, c.timed_out
+  if timed_out > 0 then c.timed_out = 0 end
+  local standing, estimate, reserved_at = l.meter.change(c, l, check, is_charged)
+  local after = c.used
+  local wait = reserved_at or check.action <= NEVER and after + needed > l.ceiling and 1e6 or 0
+  flags = flags + (is_charged and CHARGED or 0) + STANDING * standing
+  return pack('<Bdddd', flags, estimate or before, after, timed_out, wait)
+end
+
 -- Carries out a check whose call has its verdict, and returns its reading.
 local function apply(check, refused, refused_at_start)
   local c, l, action, hits, over = check.counter, check.limit, check.action, check.hits, check.over
@@ -87,12 +98,7 @@ local function apply(check, refused, refused_at_start)
   if needed < hits then needed = hits end
 
   if meter.change then
-    local timed_out = c.timed_out
-    c.timed_out = 0
-    local standing, estimate, reserved_at = meter.change(c, l, check, is_charged)
-    flags = flags + (over and OVER or 0) + (is_charged and CHARGED or 0) + STANDING * standing
-    local wait = action <= NEVER and c.used + needed > l.ceiling and 1e6 or 0
-    return pack('<Bdddd', flags, estimate or before, c.used, timed_out, reserved_at or wait)
+    return apply_to_slots(check, c, l, over and flags + OVER or flags, is_charged, needed)
   elseif action > NEVER then
     if hits > 0 and action < CLEAR or action == CLEAR then give_back(check) end
     return pack('<Bdddd', flags, before, c.used, meter.reset(c, l, 0), 0)
@@ -131,6 +137,27 @@ local function open_ledger(c, position)
   c.ledger_at, c.used_before = position, c.used
 end
 
+-- Carries out a call whose `count` checks have been projected, and puts their readings after the
+-- `earlier` pieces of `reply`. A call that has a `problem` with a key changes nothing.
+local function finish_call(checks, count, any_over, problem, reply, earlier)
+  local refused = any_over and not problem and refuses(checks, count, 'over')
+  local refused_at_start = refused and refuses(checks, count, 'over_at_start')
+  for index = 1, count do
+    local check = checks[index]
+    if problem then
+      if check.counter then check.counter.projected = false end
+      reply[earlier + index] = pack('<Bdddd', check.counter and 0 or SKIPPED * problem, 0, 0, 0, 0)
+    else
+      reply[earlier + index] = apply(check, refused, refused_at_start)
+    end
+  end
+  for index = 1, count do
+    local check = checks[index]
+    if check.needed then reply[earlier + index] = with_final_wait(check, reply[earlier + index]) end
+    if any_over and check.counter then check.counter.left_out = nil end
+  end
+end
+
 -- Works through every call without writing. Returns the counters, and the pieces of the reply.
 local function evaluate()
   local counters, reply, replies = {}, { pack('<d', now) }, 1
@@ -144,45 +171,38 @@ local function evaluate()
       check = { counter = false, limit = false, action = 0, role = 0, hits = 0, start = 0, wanted = 0, over = false }
       checks[count] = check
     end
-    local key, limit, left, action
-    key, limit, left, action, check.role, check.hits, position = unpack_bytes(CHECK, input, position)
-    check.action = action % HAS_RESERVATION
-    if check.action == UNDO then check.taken_at, position = unpack_bytes('<d', input, position) end
-    local l, c = limits[limit], counters[key]
+    local key, limit, left, flagged_action, role, hits
+    key, limit, left, flagged_action, role, hits, position = unpack_bytes(CHECK, input, position)
+    local l, c, action = limits[limit], counters[key], flagged_action % HAS_RESERVATION
+    check.action = action
+    if action == UNDO then check.taken_at, position = unpack_bytes('<d', input, position) end
     if not c and not unusable[keys[key]] then
       c = l.meter.open(keys[key], values[key], l)
       counters[key] = c
     end
-    check.counter, check.limit = c, l
-    if action > HAS_LEDGER then
+    local needs_no_verdict = false
+    if flagged_action > HAS_LEDGER then
       if c and not c.ledger_at then open_ledger(c, position) end
       position = after_ledger(position)
-    elseif action > HAS_RESERVATION then
+    elseif flagged_action > HAS_RESERVATION then
       check.id, check.estimate, check.settles_refusals, position = unpack_bytes('<HdB', input, position)
+      needs_no_verdict = count == 1 and left == 0 and c
+        and (action == SETTLE or action == WITH_THE_CALL and c.used + hits <= l.ceiling)
     elseif check.id then
       check.id = false
     end
-    if c then any_over = project(check) or any_over else problem = unusable[keys[key]] end
 
-    if left == 0 then
-      local refused = any_over and not problem and refuses(checks, count, 'over')
-      local refused_at_start = refused and refuses(checks, count, 'over_at_start')
-      for index = 1, count do
-        replies, check = replies + 1, checks[index]
-        if problem then
-          if check.counter then check.counter.projected = false end
-          reply[replies] = pack('<Bdddd', check.counter and 0 or SKIPPED * problem, 0, 0, 0, 0)
-        else
-          reply[replies] = apply(check, refused, refused_at_start)
-        end
+    if needs_no_verdict then
+      -- Nothing can refuse a call that is only a settle, or only a reserve that fits.
+      replies, count = replies + 1, 0
+      reply[replies] = apply_to_slots(check, c, l, 0, action == WITH_THE_CALL, hits)
+    else
+      check.counter, check.limit, check.role, check.hits = c, l, role, hits
+      if c then any_over = project(check) or any_over else problem = unusable[keys[key]] end
+      if left == 0 then
+        finish_call(checks, count, any_over, problem, reply, replies)
+        replies, count, any_over, problem = replies + count, 0, false, false
       end
-      for index = 1, count do
-        local at = replies - count + index
-        check = checks[index]
-        if check.needed then reply[at] = with_final_wait(check, reply[at]) end
-        if any_over and check.counter then check.counter.left_out = nil end
-      end
-      count, any_over, problem = 0, false, false
     end
   end
   return counters, reply
@@ -199,15 +219,17 @@ until succeeded
 -- When it is out of memory, Valkey refuses a script's first write and no other, unless that write
 -- frees memory. On a slot that is moving, it refuses a key once that is deleted. So expiries and
 -- deletes come last.
-local emptied, refusing, save_row = {}, {}, nil
+local emptied, refusing, write_count, write_row = {}, {}, nil, nil
 for index = 1, counter_count do
   local c = counters[index]
   if c and c.limit then
     local l = c.limit
     if c.used > 0 or l.meter.change then l.meter.save(c, l) else emptied[#emptied + 1] = c.key end
     if c.ledger_at then
-      save_row = save_row or make_ledger()
-      save_row(c.ledger_at, c.key, l, c.ends, c.used_before, c.used)
+      if not write_row then write_count, write_row = make_ledger() end
+      if not (c.used_before > 0 and write_count(c.ledger_at, c.key, l, c.ends, c.used)) then
+        write_row(c.ledger_at, c.key, l, c.ends, c.used_before, c.used)
+      end
     end
   elseif c and c.refused_under and c.used > 0 and c.refused_under.meter.keep then
     refusing[#refusing + 1] = c

@@ -11,6 +11,7 @@
 -- Field ! the last time that a row found no room, or that a count was found lost (double)
 local function make_ledger()
   local MAX_FIELDS, PERIOD, LOSS = 128, 23, '!'
+  local try = redis.pcall
 
   -- The clients of a batch mostly share the end of their period, so the last one is kept.
   local known_end, known_bytes
@@ -42,9 +43,10 @@ local function make_ledger()
     return row, ends
   end
 
-  local function write_row(position, field, l, ends, used_before, used)
+  -- Copies a counter that has gone from `used_before` to `used`. `position` is where the input describes its ledger.
+  local function write_row(position, counter_key, l, ends, used_before, used)
     local key, length, keep, retention, name_at = unpack_bytes('<HHBd', input, position)
-    local hash, start = keys[key], window_start(l, ends)
+    local hash, field, start = keys[key], string.sub(counter_key, -13), window_start(l, ends)
     local row, last_end = read_row(hash, field)
     local periods, earlier = 1, ''
     if row then
@@ -70,18 +72,16 @@ local function make_ledger()
     call('PEXPIREAT', hash, expiry(now + 2 * l.window + retention))
   end
 
-  -- Copies a counter that has gone from `used_before` to `used`. `position` is where the input describes
-  -- its ledger.
-  return function(position, counter_key, l, ends, used_before, used)
-    local field = string.sub(counter_key, -13)
-    if used_before > 0 then
-      local hash, latest = keys[unpack_bytes('<H', input, position)], count_field(field, ends)
-      if call('HSET', hash, latest, pack('<I5I4', used, l.capacity)) == 0 then return end
-      -- The field is new, so the row does not have this period yet.
-      call('HDEL', hash, latest)
-    end
-    write_row(position, field, l, ends, used_before, used)
+  -- Copies a counter that was in use before, and says whether that was enough. If not, the row must be written.
+  local function write_count(position, counter_key, l, ends, used)
+    local hash, field = keys[unpack_bytes('<H', input, position)], count_field(string.sub(counter_key, -13), ends)
+    local added = try('HSET', hash, field, pack('<I5I4', used, l.capacity))
+    -- A new field shows that the row does not have this period yet.
+    if added == 1 then call('HDEL', hash, field) end
+    return added == 0
   end
+
+  return write_count, write_row
 end
 
 -- The position after the ledger that the input describes at `position`.

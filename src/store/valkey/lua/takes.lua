@@ -34,10 +34,14 @@ while position <= input_length do
   local is_over = count + hits > l.ceiling
   if is_over and role == ENFORCED then is_refused = true end
   if hits > 0 and (action == ALWAYS or not is_over) then
-    count = count + hits
-    pending[pending_length + 1], pending[pending_length + 2] = key, l
-    pending[pending_length + 3], pending[pending_length + 4] = action, hits
-    pending_length = pending_length + 4
+    if left > 0 or pending_length > 0 then
+      count = count + hits
+      pending[pending_length + 1], pending[pending_length + 2] = key, l
+      pending[pending_length + 3], pending[pending_length + 4] = action, hits
+      pending_length = pending_length + 4
+    elseif action == ALWAYS or action == IF_ALLOWED and not is_refused then
+      count, charged_under[key] = count + hits, l
+    end
   end
   used[key] = count
 
@@ -54,15 +58,17 @@ while position <= input_length do
   end
 end
 
-local save_row = next(ledger_at) and make_ledger()
+local write_count, write_row
+if next(ledger_at) then write_count, write_row = make_ledger() end
 for index = 1, counter_count do
   local key, l = keys[index], charged_under[index]
   if l and not unusable[key] then
     local before, count = used_before[index], used[index] < MAX_COUNT and used[index] or MAX_COUNT
-    save_window(key, l, ends[index], count, before == 0)
-    if ledger_at[index] then
+    local ledger, window_ends = ledger_at[index], ends[index]
+    save_window(key, l, window_ends, count, before == 0)
+    if ledger and not (before > 0 and write_count(ledger, key, l, window_ends, count)) then
       -- The counter's write has shown that the store takes writes, so an error here is about this ledger alone.
-      local is_saved, problem = pcall(save_row, ledger_at[index], key, l, ends[index], before, count)
+      local is_saved, problem = pcall(write_row, ledger, key, l, window_ends, before, count)
       if not is_saved then failures = failures .. pack('<HB', index, reason_for(tostring(problem))) end
     end
   end

@@ -1,0 +1,71 @@
+
+-- Remembers the IDs that ended with no settle still due, which most do. Only a second settle or a late
+-- renewal looks for one. So they are kept in pages, which are quick to add to and to drop, but slow to search.
+--
+-- The pages are fields of the hash that in_flight.lua describes.
+-- Field +      the numbers of the oldest full page and of the next (4 bytes each), then the newest IDs
+-- Each page    its field is its number (4 bytes). It has 64 IDs (12 each), each followed by when it ended (7)
+local function make_settled_ids()
+  local RECORD, PAGE_BYTES, MAX_PAGES = 19, 64 * 19, 156
+  local settled_ids = {}
+
+  -- A field that is not in this form counts as empty, and is replaced.
+  local function read_newest(c)
+    if c.newest and #c.newest % RECORD == 8 then
+      local oldest, next_page, position = unpack_bytes('<I4I4', c.newest)
+      if oldest <= next_page and next_page <= oldest + MAX_PAGES then
+        return oldest, next_page, string.sub(c.newest, position)
+      end
+    end
+    return 0, 0, ''
+  end
+
+  local function read_pages(c)
+    local oldest, next_page, newest = read_newest(c)
+    local fields = {}
+    for number = oldest, next_page - 1 do fields[#fields + 1] = pack('<I4', number) end
+    local pages = #fields > 0 and read_hash(c.key, 'HMGET', c.key, unpack_list(fields)) or {}
+    pages[#fields + 1] = newest
+    return pages
+  end
+
+  -- When an ID last ended, if that is known.
+  function settled_ids.find(c, id)
+    c.pages = c.pages or read_pages(c)
+    for index = #c.pages, 1, -1 do
+      local page, ended_at = c.pages[index] or '', nil
+      local start = string.find(page, id, 1, true)
+      while start do
+        if start % RECORD == 1 and #page % RECORD == 0 then ended_at = unpack_bytes('<I7', page, start + #id) end
+        start = string.find(page, id, start + 1, true)
+      end
+      if ended_at then return ended_at end
+    end
+  end
+
+  local function is_forgotten(c, l, number)
+    local page = call('HGET', c.key, pack('<I4', number))
+    return not page or #page ~= PAGE_BYTES or now >= unpack_bytes('<I7', page, PAGE_BYTES - 6) + l.window
+  end
+
+  -- Adds IDs that have ended now. The fields to set go in `writes`, and those to delete in `deletes`.
+  function settled_ids.add(c, l, ids, writes, deletes)
+    local oldest, next_page, newest = read_newest(c)
+    local time, first_new_page = pack('<I7', now), next_page
+    newest = newest .. table.concat(ids, time) .. time
+    while #newest >= PAGE_BYTES do
+      writes[#writes + 1] = pack('<I4', next_page)
+      writes[#writes + 1] = string.sub(newest, 1, PAGE_BYTES)
+      newest, next_page = string.sub(newest, PAGE_BYTES + 1), next_page + 1
+    end
+    if next_page > first_new_page then
+      while oldest < first_new_page and (next_page - oldest > MAX_PAGES or is_forgotten(c, l, oldest)) do
+        deletes[#deletes + 1], oldest = pack('<I4', oldest), oldest + 1
+      end
+    end
+    writes[#writes + 1] = '+'
+    writes[#writes + 1] = pack('<I4I4', oldest, next_page) .. newest
+  end
+
+  return settled_ids
+end
