@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::api::{Api, Descriptor};
-use crate::workload::{FIRST_NAME, Workload};
+use crate::workload::Workload;
 
 /// This number is prime, so stepping by it visits every value once, in scattered order, before any repeats.
 const STRIDE: u64 = 2_654_435_761;
@@ -65,7 +65,7 @@ impl Decisions {
             .map(|&(key, count)| (vec![(key, workload.shape)], count))
             .unzip();
         Self {
-            template: Template::new(api, &descriptors, workload.shape),
+            template: Template::new(api, &descriptors, &[workload.shape]),
             latest: vec![0; counts.len()],
             counts,
         }
@@ -83,6 +83,8 @@ impl Decisions {
 pub struct Reservations {
     reserve: Template,
     settle: Template,
+    /// A reservation's ID says which of this many clients has it.
+    clients: u64,
     /// The oldest reservation is settled whenever more than this many are open.
     keep_open: usize,
     open: VecDeque<ReservationId>,
@@ -91,14 +93,15 @@ pub struct Reservations {
 
 impl Reservations {
     fn new(api: Api, workload: &Workload, keep_open: usize) -> Self {
-        let (key, _) = workload.descriptors[0];
+        let (key, clients) = workload.descriptors[0];
         let template = |step| {
-            let descriptor = vec![(key, FIRST_NAME), (step, ID_SHAPE)];
-            Template::new(api, &[descriptor], ID_SHAPE)
+            let descriptor = vec![(key, workload.shape), (step, ID_SHAPE)];
+            Template::new(api, &[descriptor], &[workload.shape, ID_SHAPE])
         };
         Self {
             reserve: template("headgate_reserve"),
             settle: template("headgate_settle"),
+            clients,
             keep_open,
             open: VecDeque::new(),
             issued: 0,
@@ -109,11 +112,12 @@ impl Reservations {
         if self.open.len() > self.keep_open
             && let Some(ReservationId(oldest)) = self.open.pop_front()
         {
-            return (self.settle.fill(&[oldest]), None);
+            return (self.settle.fill(&[oldest % self.clients, oldest]), None);
         }
         self.issued += 1;
         (
-            self.reserve.fill(&[self.issued]),
+            self.reserve
+                .fill(&[self.issued % self.clients, self.issued]),
             Some(ReservationId(self.issued)),
         )
     }
@@ -127,17 +131,16 @@ struct Template {
 }
 
 impl Template {
-    fn new(api: Api, descriptors: &[Descriptor], shape: &str) -> Self {
+    /// The numbers are in the order of `shapes`, and then of their places in the request.
+    fn new(api: Api, descriptors: &[Descriptor], shapes: &[&str]) -> Self {
         let bytes = api.request(descriptors);
-        let positions = |start| {
-            shape
-                .rmatch_indices('#')
-                .map(|(offset, _)| start + offset)
-                .collect()
-        };
-        let digits = memchr::memmem::find_iter(&bytes, shape)
-            .map(positions)
-            .collect();
+        let mut digits = Vec::new();
+        for shape in shapes {
+            for start in memchr::memmem::find_iter(&bytes, shape) {
+                let offsets = shape.rmatch_indices('#');
+                digits.push(offsets.map(|(offset, _)| start + offset).collect());
+            }
+        }
         Self { bytes, digits }
     }
 

@@ -21,7 +21,7 @@ pub struct Workload {
     /// Every call has these descriptors. Each is a key, with the number of values that it takes.
     pub descriptors: Vec<(&'static str, u64)>,
     pub shape: &'static str,
-    /// With this set, the calls reserve and settle on the first key's first name, and keep this many open.
+    /// With this set, the calls reserve and settle on the first key's values in turn, and keep this many open.
     pub open_reservations: Option<usize>,
 }
 

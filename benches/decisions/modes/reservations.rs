@@ -10,7 +10,27 @@ use crate::server::{Measured, Server};
 use crate::store::Store;
 use crate::workload::{FIRST_NAME, Workload};
 
-const OPEN: [usize; 2] = [5, 10_000];
+/// How many reservations are kept open, and how many clients share them.
+#[derive(Clone, Copy)]
+struct Case {
+    open: usize,
+    clients: usize,
+}
+
+const CASES: [Case; 3] = [
+    Case {
+        open: 5,
+        clients: 1,
+    },
+    Case {
+        open: 10_000,
+        clients: 1,
+    },
+    Case {
+        open: 10_000,
+        clients: 1000,
+    },
+];
 /// Each call in flight can hold one slot more than those that are kept open.
 const IN_FLIGHT: usize = Callers::BUSY.connections * Callers::BUSY.streams;
 /// The load sends as many settles as reserves, and the tally counts each as a decision.
@@ -27,8 +47,8 @@ pub fn run(bench: &Bench) -> Result<()> {
         for (_, workload) in &plain {
             targets.push(bench.warm(&bench.setup(store, workload.clone()))?);
         }
-        for open in OPEN {
-            targets.push(start_with_open(bench, store, open)?);
+        for case in CASES {
+            targets.push(start_with_open(bench, store, case)?);
         }
         let results = bench.take_turns(&mut targets, Pace::FlatOut)?;
         let (plain_results, reserved_results) = results.split_at(plain.len());
@@ -46,18 +66,17 @@ pub fn run(bench: &Bench) -> Result<()> {
             ensure!(server.has_counted()?, "the plain calls met no rule");
             table.row(&[&format!("Plain, {keys}")], &costs(rounds))?;
         }
-        for ((open, (server, _)), rounds) in
-            OPEN.into_iter().zip(reserved_targets).zip(reserved_results)
+        for ((case, (server, _)), rounds) in CASES
+            .into_iter()
+            .zip(reserved_targets)
+            .zip(reserved_results)
         {
             ensure!(
                 rounds.total(|run| run.tally.refused as f64) == 0.0,
                 "a reserve was refused, so settles are not freeing their slots"
             );
-            check_open(server, open)?;
-            let name = format!(
-                "{} kept open, and up to {IN_FLIGHT} more in flight",
-                show(open as f64)
-            );
+            check_open(server, case)?;
+            let name = format!("{}, and up to {IN_FLIGHT} more in flight", case.name());
             table.row(&[&name], &costs(rounds))?;
         }
 
@@ -66,14 +85,11 @@ pub fn run(bench: &Bench) -> Result<()> {
                 "{}: the cost of a reserve and its settle, in plain decisions",
                 store.name()
             ),
-            "Kept open | Plain decisions on | By rate | By server CPU | By Valkey CPU | By the CPU of both",
+            "Reservations | Plain decisions on | By rate | By server CPU | By Valkey CPU | By the CPU of both",
         )?;
-        for (open, reserved) in OPEN.into_iter().zip(reserved_results) {
+        for (case, reserved) in CASES.into_iter().zip(reserved_results) {
             for ((keys, _), plain) in plain.iter().zip(plain_results) {
-                table.row(
-                    &[&show(open as f64), keys],
-                    &in_plain_decisions(reserved, plain),
-                )?;
+                table.row(&[&case.name(), keys], &in_plain_decisions(reserved, plain))?;
             }
         }
     }
@@ -90,28 +106,44 @@ fn in_plain_decisions(reserved: &Rounds<Measured>, plain: &Rounds<Measured>) -> 
     ratios.map(|ratio| CALLS_A_RESERVATION * ratio)
 }
 
-fn start_with_open(bench: &Bench, store: Store, open: usize) -> Result<(Server, Load)> {
+impl Case {
+    fn name(self) -> String {
+        let open = show(self.open as f64);
+        match self.clients {
+            1 => format!("{open} kept open by one client"),
+            clients => format!("{open} kept open by {} clients", show(clients as f64)),
+        }
+    }
+
+    fn open_for_each(self) -> usize {
+        self.open / self.clients
+    }
+}
+
+fn start_with_open(bench: &Bench, store: Store, case: Case) -> Result<(Server, Load)> {
     let workload = Workload {
-        open_reservations: Some(open),
-        ..Workload::hot_key()
+        open_reservations: Some(case.open),
+        ..Workload::of("user", case.clients as u64)
     };
     // There is little room to spare, so that settles which free nothing soon show as refusals.
-    let max = open + 2 * IN_FLIGHT;
+    let max = case.open_for_each() + 2 * IN_FLIGHT;
     let setup = bench.setup(store, workload).with_limit(&format!(
         "{{name: streams, algorithm: in_flight, max: {max}}}"
     ));
     let (server, mut load) = setup.start()?;
-    load.send(Pace::FlatOut, open as u64)?;
+    load.send(Pace::FlatOut, case.open as u64)?;
     bench.warm_up(&mut load)?;
-    check_open(&server, open)?;
+    check_open(&server, case)?;
     Ok((server, load))
 }
 
-fn check_open(server: &Server, open: usize) -> Result<()> {
+fn check_open(server: &Server, case: Case) -> Result<()> {
     let used = server.http.usage("user", &[FIRST_NAME.into()])?[0].used;
+    // Answers come in any order, so one of several clients can be a reservation short.
+    let least = case.open_for_each() - usize::from(case.clients > 1);
     ensure!(
-        used >= open as u64,
-        "{used} slots are taken, and at least {open} should be"
+        used >= least as u64,
+        "{used} slots are taken, and at least {least} should be"
     );
     Ok(())
 }

@@ -158,6 +158,11 @@ async fn a_malformed_value_fails_only_the_calls_that_name_it() {
     };
     let mut cases = vec![
         (window("bad"), window("good"), "SET KEY x"),
+        (
+            window("bad"),
+            window("good").charge(Charge::IfAllowed),
+            "SET KEY x",
+        ),
         (envoy("bad"), envoy("good"), "SET KEY x"),
         (log("bad"), log("good"), "LSET KEY 0 x"),
         (log("bad"), log("good"), "RPUSH KEY x"),
@@ -202,4 +207,19 @@ async fn a_malformed_value_fails_only_the_calls_that_name_it() {
             );
         }
     }
+}
+
+#[tokio::test]
+async fn a_call_that_fails_on_a_malformed_value_makes_no_conditional_take() {
+    let rig = Rig::on(VALKEY).await;
+    let [bad, good] = ["bad", "good"].map(|user| hit(user, limit(Algorithm::FixedWindow, 9, HOUR)));
+    rig.read(&bad).await;
+    let key = rig.server().keys().remove(0);
+    rig.server().cli(&["SET", &key, "x"]);
+
+    let call = [&good, &bad];
+    let answer = rig.store.apply(&call, FailurePolicy::Error, None).await;
+    assert_eq!(answer.unwrap_err().cause, Cause::Rejected);
+    assert_eq!(rig.used(&good).await, 0);
+    assert_eq!(rig.server().cli(&["GET", &key]), "x");
 }

@@ -1,11 +1,11 @@
-//! Seeded random reservations and ledger charges, which the Lua and the Rust must answer alike.
+//! Reservations, which the Lua and the Rust must answer alike, and what Valkey keeps of them.
 
 use fastrand::Rng;
 
 use super::servers::{REDIS, STRICT, VALKEY};
 use super::twins::compare;
 use super::*;
-use crate::algorithm::{Alignment, BillingDay, Presentation, ReservationId};
+use crate::algorithm::{Presentation, ReservationId, Standing};
 
 #[tokio::test]
 async fn random_reservations_are_answered_as_memory_does() {
@@ -23,7 +23,7 @@ async fn random_reservations_are_answered_as_memory_does() {
                     .choice([0, 1, SECOND, 10 * SECOND, 40 * SECOND])
                     .unwrap();
                 let calls: Vec<_> = (0..random.usize(1..4))
-                    .map(|_| vec![presentation(&slots, now, random)])
+                    .map(|_| vec![presentation(&slots, random.u32(..6), now, random)])
                     .collect();
                 compare(
                     &lua,
@@ -38,9 +38,12 @@ async fn random_reservations_are_answered_as_memory_does() {
     }
 }
 
-fn presentation(slots: &Check, now: Micros, random: &mut Rng) -> Check {
+fn presentation(slots: &Check, id: u32, now: Micros, random: &mut Rng) -> Check {
+    // These IDs are mostly zeros, so one can seem to lie across two others in a page.
+    let mut bytes = [0; 12];
+    bytes[..4].copy_from_slice(&id.to_le_bytes());
     let given = Presentation {
-        id: ReservationId([random.u8(..6); 12]),
+        id: ReservationId(bytes),
         estimate: random.u64(..100),
         settles_refusals: random.bool(),
     };
@@ -60,73 +63,111 @@ fn presentation(slots: &Check, now: Micros, random: &mut Rng) -> Check {
 }
 
 #[tokio::test]
-async fn random_charges_leave_the_ledger_that_memory_has() {
-    let (lua, rust) = (Rig::on(VALKEY).await, Rig::memory());
-    let mut rows_compared = 0;
-    for seed in 0..24 {
-        let random = &mut Rng::with_seed(seed);
-        let ledger = LedgerId::new("shop", &seed.to_string());
-        let entry = LedgerEntry {
-            ledger,
-            keep: random.u8(..3),
-            name: "ann".into(),
-        };
-        let mut window = match seed % 3 {
-            0 => limit(Algorithm::FixedWindow, 20, 30 * DAY),
-            1 => Limit {
-                alignment: Alignment::FirstCall,
-                ..limit(Algorithm::FixedWindow, 20, 30 * DAY)
-            },
-            _ => monthly(20, "Europe/Paris"),
-        };
-        let mut now = START;
-        for step in 0..50 {
-            now += random.u64(..12 * DAY);
-            if let Alignment::Calendar(calendar) = &mut window.alignment
-                && step % 7 == 0
-            {
-                Arc::make_mut(calendar).billing = Some(BillingDay {
-                    day: random.i8(1..=31),
-                    changed: Some(now),
-                });
+async fn random_calls_for_several_clients_and_many_ids_are_answered_as_memory_does() {
+    for (program, seeds) in [(VALKEY, 0..8), (REDIS, 8..10), (STRICT, 10..12)] {
+        let (lua, rust) = (Rig::on(program).await, Rig::memory());
+        for seed in seeds {
+            let random = &mut Rng::with_seed(seed);
+            let clients = ["ann", "bob"].map(|name| {
+                let slots = limit(Algorithm::InFlight, random.u32(20..200), MINUTE);
+                hit(&format!("{seed}/{name}"), slots)
+            });
+            let tokens = hit(&seed.to_string(), limit(Algorithm::FixedWindow, 40, MINUTE));
+            let mut now = START;
+            for step in 0..60 {
+                now += random.choice([0, 1, SECOND, 8 * SECOND]).unwrap();
+                let mut calls = Vec::new();
+                for _ in 0..random.usize(1..60) {
+                    let mut call = Vec::new();
+                    for _ in 0..random.choice([1, 1, 1, 2]).unwrap() {
+                        // The IDs move on, so that the old ones fill pages and are forgotten.
+                        let id = random
+                            .u32(..12 * step + 40)
+                            .max(random.u32(..12 * step + 40));
+                        let slots = &clients[random.usize(..2)];
+                        call.push(match random.u16(..1500) {
+                            0 => slots.to(Action::Clear),
+                            _ => presentation(slots, id, now, random),
+                        });
+                    }
+                    if random.u8(..10) == 0 {
+                        call.push(tokens.charge(Charge::WithTheCall));
+                    }
+                    calls.push(call);
+                }
+                compare(
+                    &lua,
+                    &rust,
+                    &calls,
+                    now,
+                    &format!("seed {seed}, step {step}"),
+                )
+                .await;
             }
-            let check = Check {
-                ledger: Some(Arc::new(entry.clone())),
-                ..hit(&seed.to_string(), window.clone())
-            };
-            let check = match random.u8(..10) {
-                0 => check.to(Action::Refund),
-                1 => check.to(Action::Undo {
-                    taken_at: now - random.u64(..DAY).min(now - START),
-                }),
-                _ => check,
-            };
-            compare(
-                &lua,
-                &rust,
-                &[vec![check.times(random.u64(..12))]],
-                now,
-                &format!("seed {seed}, step {step}"),
-            )
-            .await;
         }
-        let expected = rows(&rust, ledger).await;
-        assert_eq!(rows(&lua, ledger).await, expected, "seed {seed}");
-        rows_compared += expected.len();
     }
-    assert_eq!(rows_compared, 24);
 }
 
-async fn rows(rig: &Rig, ledger: LedgerId) -> Vec<LedgerRow> {
-    let (mut rows, mut next) = (Vec::new(), Some(LedgerCursor::default()));
-    while let Some(cursor) = next {
-        let page = rig
-            .store
-            .read_ledger(ledger, DAY, cursor, 100)
-            .await
-            .unwrap();
-        rows.extend(page.rows.into_iter().map(|(_, row)| row));
-        next = page.next;
+/// Applies an action to each of some IDs at once, and returns what each was found to be.
+async fn standings(rig: &Rig, action: Action, ids: std::ops::Range<u32>) -> Vec<Standing> {
+    let slots = hit("ann", limit(Algorithm::InFlight, 1000, MINUTE)).to(action);
+    let found = ids.map(async |id| {
+        let given = Presentation {
+            id: ReservationId::of(&id.to_le_bytes()),
+            estimate: 1,
+            settles_refusals: false,
+        };
+        let check = Check {
+            reservation: Some(Arc::new(given)),
+            ..slots.clone()
+        };
+        rig.read(&check).await.standing
+    });
+    join_all(found).await
+}
+
+/// Reserves and settles `count` IDs from `first` on, a hundred at a time.
+async fn work(rig: &Rig, first: u32, count: u32) {
+    for first in (first..first + count).step_by(100) {
+        for action in [Action::Take(Charge::WithTheCall), Action::Settle] {
+            let found = standings(rig, action, first..first + 100).await;
+            assert_eq!(found, [Standing::Open; 100]);
+        }
     }
-    rows
+}
+
+fn stored_fields(rig: &Rig) -> usize {
+    let key = rig.server().keys().remove(0);
+    rig.server().cli(&["HLEN", &key]).parse().unwrap()
+}
+
+#[tokio::test]
+async fn settled_ids_are_remembered_for_one_timeout_and_then_take_no_room() {
+    let rig = Rig::on(VALKEY).await;
+    work(&rig, 0, 1000).await;
+    rig.pass(MINUTE - 1);
+    for action in [Action::Settle, Action::Renew] {
+        assert_eq!(
+            standings(&rig, action, 0..1000).await,
+            [Standing::Ended; 1000]
+        );
+    }
+    assert_eq!(stored_fields(&rig), 2 + 1000 / 64);
+
+    rig.pass(1);
+    let found = standings(&rig, Action::Renew, 0..1000).await;
+    assert_eq!(found, [Standing::Unknown; 1000]);
+    work(&rig, 1000, 100).await;
+    assert_eq!(stored_fields(&rig), 2 + 2, "only the pages with a new ID");
+}
+
+#[tokio::test]
+async fn only_the_last_ten_thousand_settled_ids_are_remembered() {
+    let rig = Rig::on(VALKEY).await;
+    work(&rig, 0, 11_000).await;
+    assert_eq!(stored_fields(&rig), 2 + 156);
+    let found = standings(&rig, Action::Renew, 800..900).await;
+    assert_eq!(found, [Standing::Unknown; 100]);
+    let found = standings(&rig, Action::Renew, 1000..1100).await;
+    assert_eq!(found, [Standing::Ended; 100]);
 }

@@ -35,6 +35,7 @@ async fn the_stored_forms_are_pinned() {
     assert!(quotas.allows("tenant=acme", 7).await);
     quotas.spend("tenant=acme,headgate_settle=1", 2).await;
     assert!(!quotas.allows("tenant=acme", 1).await);
+    assert!(!quotas.allows("tenant=acme,headgate_reserve=2", 1).await);
     let history = quotas.limiter().history.as_ref().unwrap();
     history.flush(&quotas.limiter().store).await.unwrap();
 

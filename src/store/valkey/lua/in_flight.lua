@@ -1,10 +1,12 @@
 
+-- Keeps one client's reservations. It is the twin of src/algorithm/in_flight.rs.
+--
 -- Header    ends with each key of this kind (2 bytes), how many IDs the batch names in it (2), and those (12 each)
 -- Input     which of those IDs (2 bytes), the estimate (double), and 1 if a refusal is settled (byte)
--- Stored    a hash
--- Field ''  the version (byte); the slots taken and the IDs stored (3 bytes each); the IDs added since the
---           last search for forgotten ones (3) and where that stopped (7); when the key expires (7); then
---           each deadline (7) with its slots (3), the earliest first
+-- Stored    a hash, which also has the fields of settled_ids.lua
+-- Field ''  the version (byte); the slots taken and the IDs that have a field (3 bytes each); how far that number
+--           has grown since the last search for forgotten IDs (3) and where that stopped (7); when the key
+--           expires (7); then each deadline (7) with its slots (3), the earliest first
 -- Each ID   its stage and the settles due (a byte each); its estimate (5); when it was reserved and its
 --           deadline (7 each)
 meters[IN_FLIGHT] = function()
@@ -97,6 +99,16 @@ meters[IN_FLIGHT] = function()
     c.changed[id] = pack(ENTRY, stage, due < 255 and due or 255, estimate, reserved_at, deadline)
   end
 
+  -- A batch's reserves mostly have the same entry, so the last one is kept.
+  local last_due, last_estimate, last_deadline, last_entry
+  local function open_entry(due, estimate, deadline)
+    if estimate ~= last_estimate or deadline ~= last_deadline or due ~= last_due then
+      last_due, last_estimate, last_deadline = due, estimate, deadline
+      last_entry = pack(ENTRY, OPEN, math.min(due, 255), estimate, now, deadline)
+    end
+    return last_entry
+  end
+
   local function present(c, l, check, is_allowed)
     if is_allowed and c.used >= MAX_IN_FLIGHT then return end
     local id, new_deadline = check.id, l.deadline
@@ -110,7 +122,7 @@ meters[IN_FLIGHT] = function()
     else
       due = stage and due + (stage ~= ENDED and 1 or 0) or 0
       if is_allowed then
-        remember(c, id, OPEN, due, check.estimate, now, new_deadline)
+        c.changed[id] = open_entry(due, check.estimate, new_deadline)
       elseif check.settles_refusals == 1 then
         remember(c, id, ENDED, due + 1, 0, 0, now)
       end
