@@ -166,7 +166,7 @@ pub fn evaluate<'a>(
     readings
 }
 
-/// Works out the readings of a call whose hits the store has only added up. `windows` hold what the
+/// Works out the readings of a call that the store has charged without giving any. `windows` hold what the
 /// counters were before the call, and are left as they are after it. `positions` has each check's window.
 pub fn replay_on_windows(
     checks: &[Check],

@@ -161,13 +161,14 @@ impl LedgerRow {
         })
     }
 
-    /// Valkey keeps the newest period's figures apart from the row, under the end of that period.
+    /// Valkey keeps the client's name and the newest period's figures apart from the row, under that period's end.
     pub(super) fn apply_count(&mut self, end: &[u8], mut count: Bytes) {
         if let Some(newest) = self.periods.first_mut()
             && end == &newest.end.to_le_bytes()[..7]
-            && count.len() == COUNT_BYTES
+            && count.len() >= COUNT_BYTES
         {
             (newest.used, newest.size) = (count.get_uint_le(5), count.get_u32_le());
+            self.name = count;
         }
     }
 }

@@ -201,6 +201,23 @@ async fn a_period_that_began_without_the_ledger_does_not_overwrite_the_one_befor
     assert_eq!(rig.server().cli(&["HLEN", &hash_of(&rig)]), "2");
 }
 
+#[tokio::test]
+async fn a_clients_new_name_replaces_the_old_one_at_its_next_hit() {
+    let rig = Rig::on(VALKEY).await;
+    let window = limit(Algorithm::FixedWindow, 99, DAY);
+    let check = billed("a-secret", window.clone());
+    rig.read(&check).await;
+    let ledger = billed("its-id", window).ledger;
+    rig.read(&Check { ledger, ..check }).await;
+
+    assert_eq!(rows(&rig, calls_ledger()).await[0].name, "its-id");
+    let stored = rig.server().cli(&["--no-raw", "HVALS", &hash_of(&rig)]);
+    assert!(
+        stored.contains("its-id") && !stored.contains("a-secret"),
+        "{stored}"
+    );
+}
+
 /// The key of the only ledger's only hash.
 fn hash_of(rig: &Rig) -> String {
     let mut keys = rig.server().keys().into_iter();
@@ -261,6 +278,7 @@ async fn a_ledger_that_cannot_be_written_fails_only_its_own_calls() {
     let faults = [
         (&["DEL HASH", "RPUSH HASH x"][..], "does not hold a counter"),
         (&["ACL SETUSER default -@hash"], "refuses a command"),
+        (&["ACL SETUSER default -hget -hset"], "refuses a command"),
     ];
     for program in [VALKEY, REDIS] {
         for ((commands, cause), good) in faults
@@ -282,6 +300,15 @@ async fn a_ledger_that_cannot_be_written_fails_only_its_own_calls() {
             assert_eq!([first.unwrap()[0].after, third.unwrap()[0].after], [1, 2]);
             let failure = second.unwrap_err().to_string();
             assert!(failure.contains(cause), "{failure}");
+            let counter = Check {
+                ledger: None,
+                ..bad.clone()
+            };
+            assert_eq!(
+                rig.used(&counter).await,
+                1,
+                "the failed call is not charged"
+            );
         }
     }
 }

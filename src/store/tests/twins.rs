@@ -243,7 +243,7 @@ async fn batches_that_only_add_are_answered_as_memory_does() {
             for step in 0..40 {
                 story.move_clock();
                 let mut calls: Vec<_> = (0..story.pick(&[1, 2, 6])).map(|_| story.call()).collect();
-                // The other batches show that both scripts read what the other stored.
+                // The other batches show that each script reads what the others stored.
                 for check in calls.iter_mut().flatten().filter(|_| step % 4 > 0) {
                     *check = check.charge(Charge::UnlessCached).times(check.hits.max(1));
                 }

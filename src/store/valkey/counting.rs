@@ -1,4 +1,5 @@
-//! Chooses among the three counting scripts. All store the same forms and give the same answers.
+//! Chooses among the three counting scripts. All store the same forms and give the same answers, except that the
+//! shorter two may charge a call's other limits when it fails on one unusable key.
 
 use bytes::{Bytes, BytesMut};
 

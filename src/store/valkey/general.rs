@@ -21,6 +21,7 @@ pub static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
         include_str!("lua/token_bucket.lua"),
         include_str!("lua/sliding_log.lua"),
         include_str!("lua/settled_ids.lua"),
+        include_str!("lua/reservation_hash.lua"),
         include_str!("lua/in_flight.lua"),
         include_str!("lua/ledger.lua"),
         include_str!("lua/general.lua"),

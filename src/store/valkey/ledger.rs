@@ -30,12 +30,21 @@ const MAX_TAGS: usize = 512;
 const MIN_TAGS: usize = 32;
 /// The field that holds the time of the last loss.
 const LOSS: &[u8] = b"!";
+/// The length of the name of a row's field.
+const ROW_FIELD: usize = 13;
 
 /// A field of one of the ledger's hashes.
 struct Field {
     group: usize,
     name: Bytes,
     value: Bytes,
+}
+
+impl Field {
+    /// The name of a row's count starts with the row's.
+    fn is_of_same_client(&self, other: &Self) -> bool {
+        self.group == other.group && self.name.get(..ROW_FIELD) == other.name.get(..ROW_FIELD)
+    }
 }
 
 impl Valkey {
@@ -58,34 +67,8 @@ impl Valkey {
                 width = MAX_TAGS.min(2 * width);
             }
             fields.sort_by(|one, other| (one.group, &one.name).cmp(&(other.group, &other.name)));
-            let mut fields = fields.into_iter().peekable();
-            while let Some(Field {
-                group,
-                name,
-                mut value,
-            }) = fields.next()
-            {
-                // The name of a row's count starts with the row's, so it comes next.
-                let count =
-                    fields.next_if(|next| next.group == group && next.name.starts_with(&name));
-                let mut place = LedgerCursor {
-                    group: group as u32,
-                    ..LedgerCursor::default()
-                };
-                let length = name.len().min(place.after.len());
-                place.after[..length].copy_from_slice(&name[..length]);
-                if name == LOSS {
-                    page.last_loss = page
-                        .last_loss
-                        .max(value.try_get_f64_le().unwrap_or_default() as u64);
-                } else if place > cursor
-                    && let Some(mut row) = LedgerRow::decode(value)
-                {
-                    if let Some(count) = count {
-                        row.apply_count(&count.name[name.len()..], count.value);
-                    }
-                    page.rows.push((place, row));
-                }
+            for of_client in fields.chunk_by(Field::is_of_same_client) {
+                add_to_page(of_client, cursor, &mut page);
             }
             first = end;
         }
@@ -142,6 +125,31 @@ impl Valkey {
                 .ok_or_else(|| Cause::Rejected.because("the reply is not the script's"))?;
         }
         Ok(fields)
+    }
+}
+
+/// Adds a row with its count, if it lies after `cursor`, or else the time of a loss.
+fn add_to_page(fields: &[Field], cursor: LedgerCursor, page: &mut LedgerPage) {
+    let [Field { group, name, value }, counts @ ..] = fields else {
+        return;
+    };
+    if name == LOSS {
+        let time = value.clone().try_get_f64_le().unwrap_or_default();
+        page.last_loss = page.last_loss.max(time as u64);
+    } else if name.len() == ROW_FIELD
+        && let Some(mut row) = LedgerRow::decode(value.clone())
+    {
+        for count in counts {
+            row.apply_count(&count.name[ROW_FIELD..], count.value.clone());
+        }
+        let mut place = LedgerCursor {
+            group: *group as u32,
+            ..LedgerCursor::default()
+        };
+        place.after[..ROW_FIELD].copy_from_slice(name);
+        if place > cursor {
+            page.rows.push((place, row));
+        }
     }
 }
 

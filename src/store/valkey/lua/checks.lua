@@ -15,7 +15,7 @@ local HAS_LEDGER = 32
 local ENFORCED = 0
 
 local limits = {}
--- The limits follow the 19 bytes that common.lua reads.
+-- The limits follow the 19 bytes that common.lua reads. reservation_hash.lua reads on from where they end.
 local limit_count, header_position = unpack_bytes('<H', header, 20)
 for index = 1, limit_count do
   local algorithm, alignment, rate, capacity, ceiling, window, first, second, third, changed, run_on

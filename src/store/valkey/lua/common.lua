@@ -24,7 +24,7 @@ if now == 0 then
   now = time[1] * 1e6 + time[2]
 end
 
--- Why a key cannot be used. Such a key is never written, and each call that names it fails.
+-- Why a key cannot be used. Such a key is left as it was, and each call that names it fails.
 local MALFORMED, NOT_LOCAL = 1, 2
 local unusable = {}
 

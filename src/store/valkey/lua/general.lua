@@ -133,7 +133,7 @@ end
 local function open_ledger(c, position)
   local hash = keys[unpack_bytes('<H', input, position)]
   if unusable[hash] then malformed(c.key, unusable[hash]) end
-  read_hash(c.key, 'HLEN', hash)
+  read_hash(c.key, 'HGET', hash, '!')
   c.ledger_at, c.used_before = position, c.used
 end
 
@@ -185,11 +185,11 @@ local function evaluate()
       if c and not c.ledger_at then open_ledger(c, position) end
       position = after_ledger(position)
     elseif flagged_action > HAS_RESERVATION then
-      check.id, check.estimate, check.settles_refusals, position = unpack_bytes('<HdB', input, position)
+      check.id_number, check.estimate, check.settles_refusals, position = unpack_bytes('<HdB', input, position)
       needs_no_verdict = count == 1 and left == 0 and c
         and (action == SETTLE or action == WITH_THE_CALL and c.used + hits <= l.ceiling)
-    elseif check.id then
-      check.id = false
+    elseif check.id_number then
+      check.id_number = false
     end
 
     if needs_no_verdict then

@@ -1,56 +1,16 @@
 
--- Keeps one client's reservations. It is the twin of src/algorithm/in_flight.rs.
+-- The steps of a reservation. This is the twin of src/algorithm/in_flight.rs.
 --
--- Header    ends with each key of this kind (2 bytes), how many IDs the batch names in it (2), and those (12 each)
--- Input     which of those IDs (2 bytes), the estimate (double), and 1 if a refusal is settled (byte)
--- Stored    a hash, which also has the fields of settled_ids.lua
--- Field ''  the version (byte); the slots taken and the IDs that have a field (3 bytes each); how far that number
---           has grown since the last search for forgotten IDs (3) and where that stopped (7); when the key
---           expires (7); then each deadline (7) with its slots (3), the earliest first
--- Each ID   its stage and the settles due (a byte each); its estimate (5); when it was reserved and its
---           deadline (7 each)
+-- Input  the ID's number among those that the header lists for its key (2 bytes), the estimate (double), and 1 if
+--        a refusal is settled (byte)
 meters[IN_FLIGHT] = function()
-  local MAX_IN_FLIGHT, MAX_ENDED, STEPS, SEARCH_EVERY = 100000, 10000, 128, 64
-  local VERSION, HEAD, HEAD_BYTES, SLOTS, ENTRY = 1, '<BI3I3I3I7I7', 24, 10, '<BBI5I7I7'
-  local ENDED, OPEN, REPEATED = 1, 2, 3
-  -- An ID's standing is one of the first two stages, or one of these.
+  local MAX_IN_FLIGHT, STEPS = 100000, 128
+  -- An ID's standing is one of the stages ENDED and OPEN, or one of these.
   local UNKNOWN, FORFEITED = 0, 3
-  -- An ID with this entry is stored by settled_ids.lua, and has no field of its own.
-  local JUST_SETTLED = pack(ENTRY, ENDED, 0, 0, 0, now)
-  local meter, settled_ids = {}, make_settled_ids()
-
-  -- The fields that the batch needs of each key: its IDs, and then the fields '' and '+'.
-  local fields_of = {}
-  while header_position <= #header do
-    local key, count, position = unpack_bytes('<HH', header, header_position)
-    local fields = { unpack_bytes(string.rep('c12', count), header, position) }
-    header_position, fields[count + 1], fields[count + 2] = fields[count + 1], '', '+'
-    fields_of[keys[key]] = fields
-  end
-
-  function meter.open(key, stored, l)
-    if stored then malformed(key) end
-    local fields = fields_of[key] or { '', '+' }
-    local entries = read_hash(key, 'HMGET', key, unpack_list(fields))
-    local head = entries[#fields - 1]
-    -- `entries` are as they are stored, and `changed` has those that this batch replaces.
-    local c = {
-      key = key, used = 0, ids = 0, added = 0, cursor = 0, expires = 0, slots = '', changed_slots = {}, timed_out = 0,
-      fields = fields, entries = entries, changed = {}, newest = entries[#fields], limit = false, projected = false,
-    }
-    if not head then return c end
-    if #head < HEAD_BYTES or (#head - HEAD_BYTES) % SLOTS ~= 0 or string.byte(head) ~= VERSION then malformed(key) end
-    local _, position
-    _, c.used, c.ids, c.added, c.cursor, c.expires, position = unpack_bytes(HEAD, head)
-    while position < #head do
-      local deadline, slots = unpack_bytes('<I7I3', head, position)
-      if deadline > now then break end
-      c.used, c.timed_out, position = c.used - slots, c.timed_out + slots, position + SLOTS
-      c.has_timed_out, c.limit = true, l
-    end
-    c.slots = string.sub(head, position)
-    return c
-  end
+  local hash = make_reservation_hash()
+  local change_slots, entry_of, was_settled = hash.change_slots, hash.entry_of, hash.was_settled
+  local JUST_SETTLED = hash.JUST_SETTLED
+  local meter = { open = hash.open, save = hash.save }
 
   local function deadline_for(l, time)
     local step = (l.window - l.window % STEPS) / STEPS
@@ -58,45 +18,8 @@ meters[IN_FLIGHT] = function()
     return late - late % step
   end
 
-  -- How many slots `text` has for a deadline, the bytes before their place, and the position after it.
-  local function find_slots(text, deadline)
-    local low, high = 0, #text / SLOTS
-    while low < high do
-      local middle = (low + high - (low + high) % 2) / 2
-      if unpack_bytes('<I7', text, middle * SLOTS + 1) < deadline then low = middle + 1 else high = middle end
-    end
-    local before = low * SLOTS
-    if before < #text then
-      local found, slots, after = unpack_bytes('<I7I3', text, before + 1)
-      if found == deadline then return slots, before, after end
-    end
-    return 0, before, before + 1
-  end
-
-  -- Takes a slot that is freed at `deadline` if `change` is 1, and frees one if it is -1.
-  local function change_slots(c, deadline, change)
-    local changed = c.changed_slots
-    local slots = (changed[deadline] or find_slots(c.slots, deadline)) + change
-    if slots >= 0 then changed[deadline], c.used = slots, c.used + change end
-  end
-
-  -- An ID's stage, settles due, estimate, time of reserving and deadline, or nothing if it is forgotten.
-  local function entry_of(c, l, id)
-    local stored = c.changed[id] or c.entries[id]
-    if not stored then return end
-    if #stored ~= 21 then malformed(c.key) end
-    local stage, due, estimate, reserved_at, deadline = unpack_bytes(ENTRY, stored)
-    if now < deadline + l.window then return stage, due, estimate, reserved_at, deadline end
-  end
-
-  -- Only a settle and a renewal need to ask. For the other actions, a settled ID is as good as a new one.
-  local function was_settled(c, l, id)
-    local ended_at = settled_ids.find(c, c.fields[id])
-    return ended_at and now < ended_at + l.window
-  end
-
-  local function remember(c, id, stage, due, estimate, reserved_at, deadline)
-    c.changed[id] = pack(ENTRY, stage, due < 255 and due or 255, estimate, reserved_at, deadline)
+  local function remember(c, number, stage, due, estimate, reserved_at, deadline)
+    c.changed[number] = pack(ENTRY, stage, due < 255 and due or 255, estimate, reserved_at, deadline)
   end
 
   -- A batch's reserves mostly have the same entry, so the last one is kept.
@@ -111,151 +34,80 @@ meters[IN_FLIGHT] = function()
 
   local function present(c, l, check, is_allowed)
     if is_allowed and c.used >= MAX_IN_FLIGHT then return end
-    local id, new_deadline = check.id, l.deadline
+    local number, new_deadline = check.id_number, l.deadline
     if not new_deadline then
       new_deadline = deadline_for(l, now)
       l.deadline = new_deadline
     end
-    local stage, due, estimate, reserved_at, deadline = entry_of(c, l, id)
+    local stage, due, estimate, reserved_at, deadline = entry_of(c, l, number)
     if stage and stage ~= ENDED and now < deadline then
-      remember(c, id, REPEATED, due, estimate, reserved_at, is_allowed and new_deadline or deadline)
+      remember(c, number, REPEATED, due, estimate, reserved_at, is_allowed and new_deadline or deadline)
     else
       due = stage and due + (stage ~= ENDED and 1 or 0) or 0
       if is_allowed then
-        c.changed[id] = open_entry(due, check.estimate, new_deadline)
+        c.changed[number] = open_entry(due, check.estimate, new_deadline)
       elseif check.settles_refusals == 1 then
-        remember(c, id, ENDED, due + 1, 0, 0, now)
+        remember(c, number, ENDED, due + 1, 0, 0, now)
       end
     end
     if is_allowed then change_slots(c, new_deadline, 1) end
   end
 
   local function withdraw(c, l, check)
-    local stage, due, _, _, deadline = entry_of(c, l, check.id)
+    local stage, due, _, _, deadline = entry_of(c, l, check.id_number)
     if not stage or stage == ENDED or now >= deadline then return end
     if stage == REPEATED then return change_slots(c, deadline_for(l, check.taken_at), -1) end
     change_slots(c, deadline, -1)
-    remember(c, check.id, ENDED, due + check.settles_refusals, 0, 0, now)
+    remember(c, check.id_number, ENDED, due + check.settles_refusals, 0, 0, now)
   end
 
-  local function settle(c, l, id)
-    local stage, due, estimate, reserved_at, deadline = entry_of(c, l, id)
+  -- A settled ID has no entry. Only a settle and a renewal need to tell it from a new one.
+  local function settle(c, l, number)
+    local stage, due, estimate, reserved_at, deadline = entry_of(c, l, number)
     if not stage then
-      if was_settled(c, l, id) then return ENDED, 0, 0 end
-      c.changed[id] = JUST_SETTLED
+      if was_settled(c, l, number) then return ENDED, 0, 0 end
+      c.changed[number] = JUST_SETTLED
       return UNKNOWN, 0, 0
     end
     local standing = stage == ENDED and ENDED or FORFEITED
     if stage ~= ENDED and now >= deadline then
-      remember(c, id, ENDED, due, 0, 0, now)
+      remember(c, number, ENDED, due, 0, 0, now)
     elseif stage ~= OPEN or due > 0 then
-      remember(c, id, stage, saturating_sub(due, 1), estimate, reserved_at, deadline)
+      remember(c, number, stage, saturating_sub(due, 1), estimate, reserved_at, deadline)
     else
       change_slots(c, deadline, -1)
-      c.changed[id], standing = JUST_SETTLED, OPEN
+      c.changed[number], standing = JUST_SETTLED, OPEN
     end
     return standing, estimate, reserved_at
   end
 
-  local function renew(c, l, id)
-    local stage, due, estimate, reserved_at, deadline = entry_of(c, l, id)
-    if not stage then return was_settled(c, l, id) and ENDED or UNKNOWN, 0, 0 end
+  local function renew(c, l, number)
+    local stage, due, estimate, reserved_at, deadline = entry_of(c, l, number)
+    if not stage then return was_settled(c, l, number) and ENDED or UNKNOWN, 0, 0 end
     if stage ~= OPEN or now >= deadline then return ENDED, estimate, reserved_at end
     change_slots(c, deadline, -1)
     deadline = deadline_for(l, now)
     change_slots(c, deadline, 1)
-    remember(c, id, OPEN, due, estimate, reserved_at, deadline)
+    remember(c, number, OPEN, due, estimate, reserved_at, deadline)
     return OPEN, estimate, reserved_at
   end
 
   -- The twin of `change_reservations` in src/store/evaluate.rs. It returns the standing, and for a
   -- settle or a renewal the estimate and the time of reserving.
   function meter.change(c, l, check, is_charged)
-    local action, id = check.action, check.id
+    local action, number = check.action, check.id_number
     if action == CLEAR then
-      c.used, c.ids, c.added, c.cursor, c.expires, c.slots, c.changed_slots = 0, 0, 0, 0, 0, '', {}
-      c.entries, c.changed, c.newest, c.pages = {}, {}, false, nil
-      c.has_timed_out, c.is_cleared, c.limit = false, true, l
+      hash.clear(c)
+      c.limit = l
       return UNKNOWN
     end
-    if not id or action == NEVER or action == REFUND then return UNKNOWN end
+    if not number or action == NEVER or action == REFUND then return UNKNOWN end
     c.limit = l
-    if action >= SETTLE then return (action == SETTLE and settle or renew)(c, l, id) end
+    if action == SETTLE then return settle(c, l, number) end
+    if action == RENEW then return renew(c, l, number) end
     if action == UNDO then withdraw(c, l, check) else present(c, l, check, is_charged) end
-    if action > NEVER then return UNKNOWN end
+    if action == UNDO or action == REFUSE then return UNKNOWN end
     return is_charged and OPEN or ENDED
-  end
-
-  -- Looks at a few times as many IDs as were added since the last search, and removes the forgotten.
-  local function remove_forgotten(c, l)
-    local reply = call('HSCAN', c.key, string.format('%d', c.cursor), 'COUNT', string.format('%d', 2 * c.added))
-    local found, removed, is_full = reply[2], { 'HDEL', c.key }, c.ids > c.used + MAX_ENDED
-    for index = 1, #found, 2 do
-      local id, entry = found[index], found[index + 1]
-      if #id == 12 and #entry == 21 then
-        local stage, _, _, _, deadline = unpack_bytes(ENTRY, entry)
-        if now >= deadline + l.window or is_full and (stage == ENDED or now >= deadline) then
-          removed[#removed + 1] = id
-        end
-      end
-    end
-    if #removed > 2 then c.ids = saturating_sub(c.ids, call(unpack_list(removed))) end
-    c.cursor, c.added = tonumber(reply[1]), 0
-  end
-
-  local function head_of(c)
-    return pack(HEAD, VERSION, c.used, c.ids, c.added, c.cursor, c.expires) .. c.slots
-  end
-
-  -- The commands that store the batch's entries, and delete those that need no field any more.
-  local function commands_for_ids(c, l)
-    local fields, entries, changed = c.fields, c.entries, c.changed
-    local writes, deletes, settled = { 'HSET', c.key, '', '' }, { 'HDEL', c.key }, {}
-    local write_count, delete_count, settled_count, growth = 4, 2, 0, 0
-    for id = 1, #fields - 2 do
-      local entry = changed[id]
-      if entry == JUST_SETTLED then
-        settled_count = settled_count + 1
-        settled[settled_count] = fields[id]
-        if entries[id] then
-          delete_count, growth = delete_count + 1, growth - 1
-          deletes[delete_count] = fields[id]
-        end
-      elseif entry then
-        writes[write_count + 1], writes[write_count + 2], write_count = fields[id], entry, write_count + 2
-        if not entries[id] then growth = growth + 1 end
-      end
-    end
-    if settled_count > 0 then settled_ids.add(c, l, settled, writes, deletes) end
-    c.ids = math.max(c.ids + growth, 0)
-    -- There is nothing to search for while every ID holds a slot.
-    c.added = c.ids > c.used and math.max(c.added + growth, 0) or 0
-    return writes, deletes
-  end
-
-  function meter.save(c, l)
-    if c.is_cleared then call('DEL', c.key) end
-    if not (next(c.changed) or next(c.changed_slots) or c.has_timed_out) then return end
-    local last_deadline = now
-    for deadline, slots in pairs(c.changed_slots) do
-      local _, before, after = find_slots(c.slots, deadline)
-      local own = slots > 0 and pack('<I7I3', deadline, slots) or ''
-      c.slots = string.sub(c.slots, 1, before) .. own .. string.sub(c.slots, after)
-      if deadline > last_deadline then last_deadline = deadline end
-    end
-    -- The margin spares most calls a change of the key's expiry.
-    local expires_too_soon = last_deadline + l.window > c.expires
-    if expires_too_soon then c.expires = last_deadline + 2 * l.window end
-
-    local writes, deletes = commands_for_ids(c, l)
-    writes[4] = head_of(c)
-    call(unpack_list(writes))
-    if expires_too_soon then call('PEXPIREAT', c.key, expiry(c.expires)) end
-    if #deletes > 2 then call(unpack_list(deletes)) end
-    if c.added >= SEARCH_EVERY then
-      remove_forgotten(c, l)
-      call('HSET', c.key, '', head_of(c))
-    end
   end
 
   return meter

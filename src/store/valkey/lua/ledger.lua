@@ -5,12 +5,16 @@
 --         a row (double), and the client's name
 -- Stored  a hash for each ledger and hash tag, with two fields for each client
 -- Row     its field is the end of the counter's key. It holds how many periods (byte); each, newest first:
---         its start and end (7 bytes each), what was used (5) and the size (4); then the client's name
+--         its start and end (7 bytes each), what was used (5) and the size (4)
 -- Count   its field is the row's, followed by the end of the newest period (7). It holds what was used and
---         the size, and replaces those in the row. So most calls need not read the row
+--         the size, which replace those in the row, and then the client's name. Most calls write only this
 -- Field ! the last time that a row found no room, or that a count was found lost (double)
+
+-- What the input has of a ledger before the client's name.
+local LEDGER_BYTES = 13
+
 local function make_ledger()
-  local MAX_FIELDS, PERIOD, LOSS = 128, 23, '!'
+  local MAX_FIELDS, ROW_FIELD, PERIOD, LOSS = 128, 13, 23, '!'
   local try = redis.pcall
 
   -- The clients of a batch mostly share the end of their period, so the last one is kept.
@@ -27,7 +31,7 @@ local function make_ledger()
     local all = call('HGETALL', hash)
     for index = 1, #all, 2 do
       local field, row = all[index], all[index + 1]
-      local ends = #row > PERIOD and unpack_bytes('<I7', row, 9)
+      local ends = #field == ROW_FIELD and #row > PERIOD and unpack_bytes('<I7', row, 9)
       if ends and ends + retention < now then fields = fields - call('HDEL', hash, field, count_field(field, ends)) end
     end
     return fields < MAX_FIELDS
@@ -39,14 +43,16 @@ local function make_ledger()
     if not row or #row < 1 + PERIOD * math.max(string.byte(row) or 1, 1) then return nil, 0 end
     local ends = unpack_bytes('<I7', row, 9)
     local count = call('HGET', hash, count_field(field, ends))
-    if count and #count == 9 then row = string.sub(row, 1, 15) .. count .. string.sub(row, 2 + PERIOD) end
+    if count and #count >= 9 then
+      row = string.sub(row, 1, 15) .. string.sub(count, 1, 9) .. string.sub(row, 2 + PERIOD)
+    end
     return row, ends
   end
 
   -- Copies a counter that has gone from `used_before` to `used`. `position` is where the input describes its ledger.
   local function write_row(position, counter_key, l, ends, used_before, used)
     local key, length, keep, retention, name_at = unpack_bytes('<HHBd', input, position)
-    local hash, field, start = keys[key], string.sub(counter_key, -13), window_start(l, ends)
+    local hash, field, start = keys[key], string.sub(counter_key, -ROW_FIELD), window_start(l, ends)
     local row, last_end = read_row(hash, field)
     local periods, earlier = 1, ''
     if row then
@@ -64,20 +70,23 @@ local function make_ledger()
       return call('HSET', hash, LOSS, pack('<d', now))
     end
     local count, name = pack('<I5I4', used, l.capacity), string.sub(input, name_at, name_at + length - 1)
-    call('HSET', hash, field, pack('<BI7I7', periods, start, ends) .. count .. earlier .. name,
-      count_field(field, ends), count)
+    call('HSET', hash, field, pack('<BI7I7', periods, start, ends) .. count .. earlier,
+      count_field(field, ends), count .. name)
     if ends == last_end then return end
-    if row then call('HDEL', hash, count_field(field, last_end)) end
     -- The time depends on nothing of this client's, so it never cuts another's row short.
     call('PEXPIREAT', hash, expiry(now + 2 * l.window + retention))
+    if row then call('HDEL', hash, count_field(field, last_end)) end
   end
 
   -- Copies a counter that was in use before, and says whether that was enough. If not, the row must be written.
+  -- It reads nothing, so it cannot see that the counter was lost and begun again by a call without the ledger.
   local function write_count(position, counter_key, l, ends, used)
-    local hash, field = keys[unpack_bytes('<H', input, position)], count_field(string.sub(counter_key, -13), ends)
-    local added = try('HSET', hash, field, pack('<I5I4', used, l.capacity))
+    local key, length = unpack_bytes('<HH', input, position)
+    local hash, field = keys[key], count_field(string.sub(counter_key, -ROW_FIELD), ends)
+    local name = string.sub(input, position + LEDGER_BYTES, position + LEDGER_BYTES + length - 1)
+    local added = try('HSET', hash, field, pack('<I5I4', used, l.capacity) .. name)
     -- A new field shows that the row does not have this period yet.
-    if added == 1 then call('HDEL', hash, field) end
+    if added == 1 then try('HDEL', hash, field) end
     return added == 0
   end
 
@@ -86,5 +95,5 @@ end
 
 -- The position after the ledger that the input describes at `position`.
 local function after_ledger(position)
-  return position + 13 + unpack_bytes('<H', input, position + 2)
+  return position + LEDGER_BYTES + unpack_bytes('<H', input, position + 2)
 end

@@ -6,7 +6,7 @@ local EXACT = 2 ^ 52
 local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, REFERENCE_WINDOW, IN_FLIGHT = 1, 2, 3, 4, 5, 6
 -- What else a check can do. The actions up to NEVER are takes.
 local STOP_INCREMENT, WITH_THE_CALL, NEVER = 2, 4, 5
-local REFUND, UNDO, CLEAR, REFUSE, SETTLE = 6, 7, 8, 9, 10
+local REFUND, UNDO, CLEAR, REFUSE, SETTLE, RENEW = 6, 7, 8, 9, 10, 11
 
 -- For each algorithm, a function that makes its meter. A batch pays only for those that it uses.
 local meters = {}

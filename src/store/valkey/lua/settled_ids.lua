@@ -1,8 +1,9 @@
 
--- Remembers the IDs that ended with no settle still due, which most do. Only a second settle or a late
--- renewal looks for one. So they are kept in pages, which are quick to add to and to drop, but slow to search.
+-- Remembers the IDs that ended with no settle still due, which most do. Only a settle or a renewal of an ID
+-- that is not open looks for one. So they are kept in pages, which are quick to add to and to drop, but slower
+-- to search than fields.
 --
--- The pages are fields of the hash that in_flight.lua describes.
+-- The pages are fields of the hash that reservation_hash.lua describes.
 -- Field +      the numbers of the oldest full page and of the next (4 bytes each), then the newest IDs
 -- Each page    its field is its number (4 bytes). It has 64 IDs (12 each), each followed by when it ended (7)
 local function make_settled_ids()
@@ -20,27 +21,29 @@ local function make_settled_ids()
     return 0, 0, ''
   end
 
-  local function read_pages(c)
+  -- All the pages as one text, the oldest first.
+  local function read_all(c)
     local oldest, next_page, newest = read_newest(c)
+    if oldest == next_page then return newest end
     local fields = {}
     for number = oldest, next_page - 1 do fields[#fields + 1] = pack('<I4', number) end
-    local pages = #fields > 0 and read_hash(c.key, 'HMGET', c.key, unpack_list(fields)) or {}
+    local pages = read_hash(c.key, 'HMGET', c.key, unpack_list(fields))
+    for index = 1, #fields do
+      if not pages[index] or #pages[index] ~= PAGE_BYTES then pages[index] = '' end
+    end
     pages[#fields + 1] = newest
-    return pages
+    return table.concat(pages)
   end
 
   -- When an ID last ended, if that is known.
   function settled_ids.find(c, id)
-    c.pages = c.pages or read_pages(c)
-    for index = #c.pages, 1, -1 do
-      local page, ended_at = c.pages[index] or '', nil
-      local start = string.find(page, id, 1, true)
-      while start do
-        if start % RECORD == 1 and #page % RECORD == 0 then ended_at = unpack_bytes('<I7', page, start + #id) end
-        start = string.find(page, id, start + 1, true)
-      end
-      if ended_at then return ended_at end
+    c.settled = c.settled or read_all(c)
+    local start, ended_at = string.find(c.settled, id, 1, true), nil
+    while start do
+      if start % RECORD == 1 then ended_at = unpack_bytes('<I7', c.settled, start + #id) end
+      start = string.find(c.settled, id, start + 1, true)
     end
+    return ended_at
   end
 
   local function is_forgotten(c, l, number)

@@ -12,8 +12,23 @@ if next(unusable) then return '' end
 local ends, used_before, used, charged_under, ledger_at = {}, {}, {}, {}, {}
 local failures = ''
 
--- The checks of the call that is being read, whose hits are in `used` until its verdict is known.
-local pending, pending_length, is_refused = {}, 0, false
+-- Whether a take keeps its hits, if they fit or it always charges.
+local function is_charged(action, is_refused)
+  return action == ALWAYS or action == IF_ALLOWED and not is_refused
+end
+
+-- A call with several takes has their hits in `used` until its verdict is known. This then keeps or removes them.
+local function finish_call(takes, is_refused)
+  for _, take in ipairs(takes) do
+    if is_charged(take.action, is_refused) then
+      charged_under[take.key] = take.limit
+    else
+      used[take.key] = used[take.key] - take.hits
+    end
+  end
+end
+
+local pending_takes, is_refused = nil, false
 local position, input_length = 1, #input
 while position <= input_length do
   local key, limit, left, action, role, hits
@@ -34,27 +49,19 @@ while position <= input_length do
   local is_over = count + hits > l.ceiling
   if is_over and role == ENFORCED then is_refused = true end
   if hits > 0 and (action == ALWAYS or not is_over) then
-    if left > 0 or pending_length > 0 then
-      count = count + hits
-      pending[pending_length + 1], pending[pending_length + 2] = key, l
-      pending[pending_length + 3], pending[pending_length + 4] = action, hits
-      pending_length = pending_length + 4
-    elseif action == ALWAYS or action == IF_ALLOWED and not is_refused then
+    if left > 0 or pending_takes then
+      count, pending_takes = count + hits, pending_takes or {}
+      pending_takes[#pending_takes + 1] = { key = key, limit = l, action = action, hits = hits }
+    elseif is_charged(action, is_refused) then
+      -- This is the call's last check and its only take, so the verdict is known already.
       count, charged_under[key] = count + hits, l
     end
   end
   used[key] = count
 
   if left == 0 then
-    for at = 1, pending_length, 4 do
-      key, action = pending[at], pending[at + 2]
-      if action == ALWAYS or action == IF_ALLOWED and not is_refused then
-        charged_under[key] = pending[at + 1]
-      else
-        used[key] = used[key] - pending[at + 3]
-      end
-    end
-    pending_length, is_refused = 0, false
+    if pending_takes then finish_call(pending_takes, is_refused) end
+    pending_takes, is_refused = nil, false
   end
 end
 
@@ -69,7 +76,11 @@ for index = 1, counter_count do
     if ledger and not (before > 0 and write_count(ledger, key, l, window_ends, count)) then
       -- The counter's write has shown that the store takes writes, so an error here is about this ledger alone.
       local is_saved, problem = pcall(write_row, ledger, key, l, window_ends, before, count)
-      if not is_saved then failures = failures .. pack('<HB', index, reason_for(tostring(problem))) end
+      if not is_saved then
+        -- The counter's calls fail, so it is put back as it was.
+        if before > 0 then save_window(key, l, window_ends, before, false) else call('DEL', key) end
+        failures = failures .. pack('<HB', index, reason_for(tostring(problem)))
+      end
     end
   end
 end
