@@ -15,7 +15,7 @@ local LEDGER_BYTES = 13
 
 local function make_ledger()
   local MAX_FIELDS, ROW_FIELD, PERIOD, LOSS = 128, 13, 23, '!'
-  local try = redis.pcall
+  local try, sub = redis.pcall, string.sub
 
   -- The clients of a batch mostly share the end of their period, so the last one is kept.
   local known_end, known_bytes
@@ -44,7 +44,7 @@ local function make_ledger()
     local ends = unpack_bytes('<I7', row, 9)
     local count = call('HGET', hash, count_field(field, ends))
     if count and #count >= 9 then
-      row = string.sub(row, 1, 15) .. string.sub(count, 1, 9) .. string.sub(row, 2 + PERIOD)
+      row = sub(row, 1, 15) .. sub(count, 1, 9) .. sub(row, 2 + PERIOD)
     end
     return row, ends
   end
@@ -52,24 +52,24 @@ local function make_ledger()
   -- Copies a counter that has gone from `used_before` to `used`. `position` is where the input describes its ledger.
   local function write_row(position, counter_key, l, ends, used_before, used)
     local key, length, keep, retention, name_at = unpack_bytes('<HHBd', input, position)
-    local hash, field, start = keys[key], string.sub(counter_key, -ROW_FIELD), window_start(l, ends)
+    local hash, field, start = keys[key], sub(counter_key, -ROW_FIELD), window_start(l, ends)
     local row, last_end = read_row(hash, field)
     local periods, earlier = 1, ''
     if row then
       local stored, last_start, _, last_used = unpack_bytes('<BI7I7I5', row)
       if last_end > now or used_before > 0 and last_end > start then
         if last_used > used_before then call('HSET', hash, LOSS, pack('<d', now)) end
-        periods, start, earlier = stored, last_start, string.sub(row, 2 + PERIOD, 1 + PERIOD * stored)
+        periods, start, earlier = stored, last_start, sub(row, 2 + PERIOD, 1 + PERIOD * stored)
       else
         periods, start = math.min(stored, keep) + 1, math.max(start, last_end)
-        earlier = string.sub(row, 2, 1 + PERIOD * (periods - 1))
+        earlier = sub(row, 2, 1 + PERIOD * (periods - 1))
       end
     elseif used == 0 then
       return
     elseif not has_room(hash, retention) then
       return call('HSET', hash, LOSS, pack('<d', now))
     end
-    local count, name = pack('<I5I4', used, l.capacity), string.sub(input, name_at, name_at + length - 1)
+    local count, name = pack('<I5I4', used, l.capacity), sub(input, name_at, name_at + length - 1)
     call('HSET', hash, field, pack('<BI7I7', periods, start, ends) .. count .. earlier,
       count_field(field, ends), count .. name)
     if ends == last_end then return end
@@ -82,8 +82,8 @@ local function make_ledger()
   -- It reads nothing, so it cannot see that the counter was lost and begun again by a call without the ledger.
   local function write_count(position, counter_key, l, ends, used)
     local key, length = unpack_bytes('<HH', input, position)
-    local hash, field = keys[key], count_field(string.sub(counter_key, -ROW_FIELD), ends)
-    local name = string.sub(input, position + LEDGER_BYTES, position + LEDGER_BYTES + length - 1)
+    local hash, field = keys[key], count_field(sub(counter_key, -ROW_FIELD), ends)
+    local name = sub(input, position + LEDGER_BYTES, position + LEDGER_BYTES + length - 1)
     local added = try('HSET', hash, field, pack('<I5I4', used, l.capacity) .. name)
     -- A new field shows that the row does not have this period yet.
     if added == 1 then try('HDEL', hash, field) end
