@@ -64,10 +64,7 @@ impl Limiter {
         } else {
             query.page_size.min(MAX_PAGE)
         };
-        let (id, now) = (
-            LedgerId::new(&ledger.domain, &ledger.name),
-            self.store.now(),
-        );
+        let (id, now) = (LedgerId(ledger.id), self.store.now());
 
         let mut listing = LedgerListing::default();
         let (mut start, mut end) = usual_period(limit, query.periods_ago, now);

@@ -89,6 +89,25 @@ pub struct Ledger {
     pub keep: u8,
     /// The percentages of the size at which a count is logged.
     pub log_at: Box<[u32]>,
+    /// A digest of the domain and the name. Users have rows stored under it, so it must not change.
+    pub id: [u8; 9],
+}
+
+impl Ledger {
+    pub fn new(domain: Arc<str>, name: Arc<str>, keep: u8, log_at: Box<[u32]>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&(domain.len() as u32).to_be_bytes());
+        hasher.update(domain.as_bytes()).update(name.as_bytes());
+        let mut id = [0; 9];
+        hasher.finalize_xof().fill(&mut id);
+        Self {
+            domain,
+            name,
+            keep,
+            log_at,
+            id,
+        }
+    }
 }
 
 /// Says whether a limit is charged for a call that ends up refused.

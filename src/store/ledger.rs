@@ -3,7 +3,6 @@
 //! `valkey/lua/ledger.lua` is the twin of [`LedgerRow::note`], and has the stored form.
 
 use bytes::{Buf, Bytes};
-use smallvec::SmallVec;
 
 use crate::algorithm::{Alignment, FixedWindow, Limit};
 use crate::time::Micros;
@@ -13,7 +12,7 @@ const COUNT_BYTES: usize = 9;
 
 /// A digest of a domain and the name of one of its limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LedgerId(pub(super) [u8; 9]);
+pub struct LedgerId(pub [u8; 9]);
 
 /// What a check needs in order to keep its row.
 #[derive(Clone, Debug)]
@@ -57,17 +56,6 @@ pub struct LedgerPage {
     pub next: Option<LedgerCursor>,
     /// The last time that a row found no room or a count was found lost, or else zero.
     pub last_loss: Micros,
-}
-
-impl LedgerId {
-    pub fn new(domain: &str, limit: &str) -> Self {
-        let mut text = SmallVec::<[u8; 128]>::from_slice(&(domain.len() as u32).to_be_bytes());
-        text.extend_from_slice(domain.as_bytes());
-        text.extend_from_slice(limit.as_bytes());
-        let mut id = [0; 9];
-        id.copy_from_slice(&blake3::hash(&text).as_bytes()[..9]);
-        Self(id)
-    }
 }
 
 impl LedgerRow {

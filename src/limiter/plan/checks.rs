@@ -194,7 +194,7 @@ impl Planner<'_> {
             .as_ref()
             .zip(self.clients)
             .map(|(ledger, settings)| LedgerEntry {
-                ledger: LedgerId::new(&ledger.domain, &ledger.name),
+                ledger: LedgerId(ledger.id),
                 keep: ledger.keep,
                 name: target.entries.row_name(settings),
             });

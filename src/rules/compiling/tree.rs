@@ -218,12 +218,8 @@ impl Compiler<'_, '_> {
                     "give each its own `name`, or the same window and `keep`",
                 ));
             }
-            limit.ledger = Some(Arc::new(Ledger {
-                domain: domain.clone(),
-                name,
-                keep: ledger.keep,
-                log_at: ledger.log_at.clone(),
-            }));
+            let ledger = Ledger::new(domain.clone(), name, ledger.keep, ledger.log_at.clone());
+            limit.ledger = Some(Arc::new(ledger));
         }
     }
 

@@ -13,7 +13,7 @@ async fn random_charges_leave_the_ledger_that_memory_has() {
     let mut rows_compared = 0;
     for seed in 0..24 {
         let random = &mut Rng::with_seed(seed);
-        let ledger = LedgerId::new("shop", &seed.to_string());
+        let ledger = LedgerId([seed as u8; 9]);
         let entry = LedgerEntry {
             ledger,
             keep: random.u8(..3),
@@ -81,14 +81,12 @@ async fn rows(rig: &Rig, ledger: LedgerId) -> Vec<LedgerRow> {
     rows
 }
 
-fn calls_ledger() -> LedgerId {
-    LedgerId::new("shop", "calls")
-}
+const CALLS: LedgerId = LedgerId([7; 9]);
 
 /// One hit by a user, on a limit that has a ledger.
 fn billed(user: &str, limit: Limit) -> Check {
     let entry = LedgerEntry {
-        ledger: calls_ledger(),
+        ledger: CALLS,
         keep: 2,
         name: user.to_owned().into(),
     };
@@ -152,11 +150,11 @@ async fn batches_of_takes_are_answered_and_billed_as_memory_does() {
                 .await;
             }
         }
-        let expected = rows(&rust, calls_ledger()).await;
+        let expected = rows(&rust, CALLS).await;
         assert_eq!(expected.len(), 2 * seeds.count());
         // The strict store reads each of a ledger's hashes by itself, which would take long.
         if program != STRICT {
-            assert_eq!(rows(&lua, calls_ledger()).await, expected);
+            assert_eq!(rows(&lua, CALLS).await, expected);
         }
     }
 }
@@ -195,7 +193,7 @@ async fn a_period_that_began_without_the_ledger_does_not_overwrite_the_one_befor
     rig.read(&hit("ann", window).times(40)).await;
     assert_eq!(rig.admitted(2, &[&check]).await, 2);
 
-    let periods = rows(&rig, calls_ledger()).await.remove(0).periods;
+    let periods = rows(&rig, CALLS).await.remove(0).periods;
     let found: Vec<_> = periods.iter().map(|one| (one.start, one.used)).collect();
     assert_eq!(found, [(START + DAY, 42), (START, 3)]);
     assert_eq!(rig.server().cli(&["HLEN", &hash_of(&rig)]), "2");
@@ -210,7 +208,7 @@ async fn a_clients_new_name_replaces_the_old_one_at_its_next_hit() {
     let ledger = billed("its-id", window).ledger;
     rig.read(&Check { ledger, ..check }).await;
 
-    assert_eq!(rows(&rig, calls_ledger()).await[0].name, "its-id");
+    assert_eq!(rows(&rig, CALLS).await[0].name, "its-id");
     let stored = rig.server().cli(&["--no-raw", "HVALS", &hash_of(&rig)]);
     assert!(
         stored.contains("its-id") && !stored.contains("a-secret"),
@@ -227,7 +225,7 @@ fn hash_of(rig: &Rig) -> String {
 async fn last_loss(rig: &Rig) -> Micros {
     let page = rig
         .store
-        .read_ledger(calls_ledger(), DAY, LedgerCursor::default(), 1000);
+        .read_ledger(CALLS, DAY, LedgerCursor::default(), 1000);
     page.await.unwrap().last_loss
 }
 
@@ -260,7 +258,7 @@ async fn a_full_hash_notes_a_loss_until_its_old_rows_can_be_removed() {
         assert_eq!(rig.admitted(2, &[&check(number)]).await, 2);
     }
     assert_eq!(last_loss(&rig).await, START);
-    assert_eq!(rows(&rig, calls_ledger()).await.len(), 64);
+    assert_eq!(rows(&rig, CALLS).await.len(), 64);
 
     rig.pass(6 * DAY);
     assert_eq!(rig.admitted(2, &[&check(64)]).await, 2);

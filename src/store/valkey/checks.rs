@@ -57,12 +57,16 @@ fn lua_index(position: usize) -> u16 {
     position as u16 + 1
 }
 
+/// The reference's keys name their window, so each window of such a limit is listed apart, by its end.
+type ListedLimit<'a> = (&'a Limit, Option<Micros>);
+
 /// The distinct limits of a batch.
 #[derive(Default)]
 struct Limits<'a> {
-    /// The reference's keys name their window, so each window of such a limit is listed apart, by its end.
-    numbers: AHashMap<(&'a Limit, Option<Micros>), u16>,
+    numbers: AHashMap<ListedLimit<'a>, u16>,
     encoded: BytesMut,
+    /// Most checks have the limit of the one before, which is quicker to compare than to look up.
+    last: Option<(ListedLimit<'a>, u16)>,
 }
 
 impl<'a> Limits<'a> {
@@ -71,12 +75,19 @@ impl<'a> Limits<'a> {
             .envoy_key
             .as_ref()
             .map(|_| check.limit.window_end(now));
+        let listed = (&check.limit, reference_end);
+        if let Some((last, number)) = self.last
+            && last == listed
+        {
+            return number;
+        }
         let next = lua_index(self.numbers.len());
-        let known = self.numbers.entry((&check.limit, reference_end));
-        *known.or_insert_with(|| {
+        let number = *self.numbers.entry(listed).or_insert_with(|| {
             encode_limit(&check.limit, reference_end, now, &mut self.encoded);
             next
-        })
+        });
+        self.last = Some((listed, number));
+        number
     }
 }
 
