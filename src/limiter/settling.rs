@@ -98,6 +98,11 @@ impl Limiter {
         plan: &mut Plan,
         deadline: Option<Instant>,
     ) -> Result<Readings, Failure> {
+        let only_frees_slots = plan.limits.len() == 1 && plan.settlements[0].limits.is_empty();
+        if only_frees_slots {
+            // Nothing has to follow this settle, and once it is queued it is sent even if its caller hangs up.
+            return self.store.apply(&plan.limits, plan.policy, deadline).await;
+        }
         let corrector = Corrector {
             store: self.store.clone(),
             active: plan.active.clone(),

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use super::address::Endpoint;
 use super::keys::KeyWriter;
 use crate::store::backend::Timing;
-use crate::store::{Check, CounterKey, Failure, Readings};
+use crate::store::{Action, Check, CounterKey, Failure, Readings};
 
 pub struct Job {
     pub checks: Arc<[Check]>,
@@ -58,8 +58,14 @@ impl Job {
         let _ = self.answer.send(result);
     }
 
+    /// Whether the job need not be sent, because its caller has gone. A settle must free its slot all the same.
     pub fn is_abandoned(&self) -> bool {
-        self.answer.is_closed() || self.timing.is_abandoned()
+        let is_unwanted = self.answer.is_closed() || self.timing.is_abandoned();
+        is_unwanted
+            && !self
+                .checks
+                .iter()
+                .all(|check| check.action == Action::Settle)
     }
 }
 

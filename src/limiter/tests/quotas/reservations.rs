@@ -1,7 +1,10 @@
 //! Reserving and settling, and the limits that build on them.
 
+use futures_util::FutureExt;
+
 use super::*;
 use crate::algorithm::Standing;
+use crate::store::tests::servers::{VALKEY, eventually};
 
 const RULES: &str = "
 secret_keys: [api_key]
@@ -12,6 +15,7 @@ descriptors:
       - {name: streams, algorithm: in_flight, max: 2}
       - {name: tokens, requests_per_unit: 100, unit: hour}
   - {key: api_key, rate_limits: *limits}
+  - {key: slots, rate_limit: {algorithm: in_flight, max: 2}}
   - {key: bucket, rate_limit: {algorithm: token_bucket, requests_per_unit: 60, unit: minute}}
   - key: login
     rate_limit: {requests_per_unit: 5, unit: minute, unit_multiplier: 15, align: first_call, lockout: 1h}
@@ -232,7 +236,7 @@ async fn a_dry_run_counts_and_never_refuses(program: Option<&str>) {
 
 #[tokio::test]
 async fn reservations_that_are_never_settled_leave_the_store_bounded() {
-    let quotas = Quotas::new(Some(crate::store::tests::servers::VALKEY), RULES).await;
+    let quotas = Quotas::new(Some(VALKEY), RULES).await;
     for id in 0..2000 {
         quotas.reserve("t=a", &id.to_string(), 0).await;
         quotas.pass(10 * SECOND);
@@ -244,4 +248,18 @@ async fn reservations_that_are_never_settled_leave_the_store_bounded() {
     let fields: usize = server.cli(&["HLEN", key]).parse().unwrap();
     assert!(fields < 200, "{fields} IDs are stored");
     assert_ne!(server.cli(&["TTL", key]), "-1");
+}
+
+#[tokio::test]
+async fn a_settle_is_carried_out_after_its_caller_has_hung_up() {
+    let quotas = Quotas::new(Some(VALKEY), RULES).await;
+    for (descriptor, expected) in [("slots=a", &[0][..]), ("t=a", &[0, 12])] {
+        assert!(quotas.reserve(descriptor, "1", 30).await);
+        let settle = quotas.settle(descriptor, "1", &[Some(12)]);
+        assert!(settle.now_or_never().is_none());
+        eventually("the settle", async || {
+            quotas.used(descriptor).await == expected
+        })
+        .await;
+    }
 }
