@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use ahash::AHashMap;
+use ahash::{AHashMap, RandomState};
+use hashbrown::hash_table::{Entry, HashTable};
 use parking_lot::{Mutex, RwLock};
 use prost::Message;
 
@@ -16,13 +17,15 @@ const MAX_SHARED_TERMS: usize = 10_000;
 
 /// Its shards are the store's buckets, so they are in the order of their IDs.
 pub struct Table {
-    shards: Box<[RwLock<AHashMap<ClientId, Row>>]>,
+    shards: Box<[RwLock<HashTable<Row>>]>,
+    hasher: RandomState,
     len: AtomicUsize,
     /// Most records have only a plan, and those with the same plan share their terms.
     terms_of_plans: Mutex<AHashMap<String, Arc<Terms>>>,
 }
 
 struct Row {
+    id: ClientId,
     terms: Arc<Terms>,
     /// The encoded [`Name`], which takes one small allocation.
     name: Box<[u8]>,
@@ -32,6 +35,7 @@ impl Default for Table {
     fn default() -> Self {
         Self {
             shards: (0..BUCKETS).map(|_| RwLock::default()).collect(),
+            hasher: RandomState::new(),
             len: AtomicUsize::new(0),
             terms_of_plans: Mutex::default(),
         }
@@ -45,12 +49,12 @@ impl Table {
 
     pub fn terms(&self, id: ClientId) -> Option<Arc<Terms>> {
         let shard = self.shards[bucket_of(&id.0)].read();
-        shard.get(&id).map(|row| row.terms.clone())
+        self.find(&shard, id).map(|row| row.terms.clone())
     }
 
     pub fn get(&self, id: ClientId) -> Option<Record> {
         let shard = self.shards[bucket_of(&id.0)].read();
-        let row = shard.get(&id)?;
+        let row = self.find(&shard, id)?;
         Some(Record {
             id,
             name: Name::decode(&*row.name).ok()?,
@@ -59,18 +63,24 @@ impl Table {
     }
 
     pub fn insert(&self, record: &Record) {
+        let id = record.id;
         let row = Row {
+            id,
             terms: self.shared(&record.terms),
             name: record.name.encode_to_vec().into(),
         };
-        let mut shard = self.shards[bucket_of(&record.id.0)].write();
-        if shard.insert(record.id, row).is_none() {
+        let mut shard = self.shards[bucket_of(&id.0)].write();
+        let entry = shard.entry(self.hash(id), |row| row.id == id, |row| self.hash(row.id));
+        if matches!(entry, Entry::Vacant(_)) {
             self.len.fetch_add(1, Relaxed);
         }
+        entry.insert(row);
     }
 
     pub fn remove(&self, id: ClientId) {
-        if self.shards[bucket_of(&id.0)].write().remove(&id).is_some() {
+        let mut shard = self.shards[bucket_of(&id.0)].write();
+        if let Ok(entry) = shard.find_entry(self.hash(id), |row| row.id == id) {
+            entry.remove();
             self.len.fetch_sub(1, Relaxed);
         }
     }
@@ -79,12 +89,16 @@ impl Table {
     pub fn reserve(&self, bucket: usize, records: usize) {
         let mut shard = self.shards[bucket].write();
         let more = records.saturating_sub(shard.len());
-        shard.reserve(more);
+        shard.reserve(more, |row| self.hash(row.id));
     }
 
     /// The IDs of one bucket, in order.
     pub fn ids_in(&self, bucket: usize) -> Vec<ClientId> {
-        let mut ids: Vec<_> = self.shards[bucket].read().keys().copied().collect();
+        let mut ids: Vec<_> = self.shards[bucket]
+            .read()
+            .iter()
+            .map(|row| row.id)
+            .collect();
         ids.sort_unstable();
         ids
     }
@@ -95,6 +109,21 @@ impl Table {
         let ids = (first..BUCKETS).flat_map(|bucket| self.ids_in(bucket));
         ids.filter(move |id| Some(*id) > after)
             .filter_map(|id| self.get(id))
+    }
+
+    fn hash(&self, id: ClientId) -> u64 {
+        self.hasher.hash_one(id)
+    }
+
+    /// A search of a large table waits for memory twice: for the table's index, and then for the row. Most rows are in
+    /// the first place that their hash names. Looking there first lets the processor fetch both at once.
+    fn find<'a>(&self, shard: &'a HashTable<Row>, id: ClientId) -> Option<&'a Row> {
+        let hash = self.hash(id);
+        let first_place = hash as usize & (shard.num_buckets() - 1);
+        match shard.get_bucket(first_place) {
+            Some(row) if row.id == id => Some(row),
+            _ => shard.find(hash, |row| row.id == id),
+        }
     }
 
     fn shared(&self, terms: &Arc<Terms>) -> Arc<Terms> {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::{Kind, MatchedDescriptor, MatchedLimit, Planner, Purpose, SizeSource, is_replaced};
 use crate::algorithm::{Algorithm, Alignment, Limit, MAX_COUNT, Presentation, ReservationId};
-use crate::limiter::active::meter_of;
 use crate::limiter::naming::CountedEntries;
 use crate::limiter::settling::{Correctable, Settlement};
 use crate::limiter::{Api, Cost, Descriptor, KeyFormat};
@@ -49,7 +48,7 @@ impl Planner<'_> {
         };
         let first = checks.limits.len();
         let mut correctable = Vec::new();
-        let mut add = |limit: &RuleLimit, meter, source| {
+        self.for_each_limit(rule, matched, descriptor, |limit, meter, source| {
             if !is_replaced(limit, &self.replaced) {
                 self.add_limit(
                     &target,
@@ -60,29 +59,7 @@ impl Planner<'_> {
                     &mut correctable,
                 );
             }
-        };
-        match rule {
-            Some(rule) if !Self::is_resized(matched, descriptor) => {
-                for (limit, &meter) in rule.limits().iter().zip(&self.active.state(rule).meters) {
-                    add(limit, meter, SizeSource::Rule);
-                }
-            }
-            _ => {
-                for (position, (limit, source)) in self
-                    .resized_limits(rule, matched, descriptor)
-                    .iter()
-                    .enumerate()
-                {
-                    let meter = match rule {
-                        Some(rule) if descriptor.limit.is_none() => {
-                            self.active.state(rule).meters[position]
-                        }
-                        _ => meter_of(limit),
-                    };
-                    add(limit, meter, *source);
-                }
-            }
-        }
+        });
         if self.purpose == Purpose::Story || !matches!(target.cost, Cost::Hits(_) | Cost::Refund(_))
         {
             self.track_reservations(&target, first, correctable, checks);

@@ -1,11 +1,11 @@
 //! The limits of one descriptor, as its client's record and the request's override leave them.
 
-use smallvec::SmallVec;
-
 use super::{Descriptor, MatchedDescriptor, Planner};
 use crate::clients::scope_of;
-use crate::limiter::overrides;
+use crate::limiter::active::meter_of;
+use crate::limiter::{Override, overrides};
 use crate::rules::{Charging, ClientSettings, Rule, RuleLimit};
+use crate::store::MeterId;
 
 /// Where a limit's size came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,46 +36,56 @@ impl SizeSource {
 }
 
 impl Planner<'_> {
-    /// Whether the descriptor's limits may differ from its rule's.
-    pub(super) fn is_resized(matched: &MatchedDescriptor, descriptor: &Descriptor<'_>) -> bool {
-        descriptor.limit.is_some() || !matched.terms.is_empty()
-    }
-
-    pub(super) fn resized_limits(
+    /// Calls `add` with each of the descriptor's limits.
+    pub(super) fn for_each_limit(
         &self,
         rule: Option<&Rule>,
         matched: &MatchedDescriptor,
         descriptor: &Descriptor<'_>,
-    ) -> SmallVec<[(RuleLimit, SizeSource); 2]> {
-        let mut limits = rule.map(Rule::limits).unwrap_or_default().to_vec();
-        let overridden = descriptor.limit.map(|given| {
-            let charge = if rule.is_some() {
-                Charging::IfAllowed
-            } else {
-                Charging::AsTheReference
-            };
-            let position = overrides::apply(given, &mut limits, charge);
-            if self.active.rules.calendar_months {
-                limits[position].follow_calendar_months();
-            }
-            position
-        });
+        mut add: impl FnMut(&RuleLimit, MeterId, SizeSource),
+    ) {
         // A counter that many clients share is no one client's to resize.
         let settings = self
             .clients
             .filter(|_| !matched.terms.is_empty() && !rule.is_some_and(|rule| rule.shares_on_path));
-        let size = |(position, mut limit): (usize, RuleLimit)| {
-            let mut source = if overridden == Some(position) {
-                SizeSource::Request
-            } else {
-                SizeSource::Rule
+        let mut add_with_terms = |limit: &RuleLimit, meter, source| {
+            let Some(settings) = settings else {
+                return add(limit, meter, source);
             };
-            if let Some(settings) = settings {
-                source = self.apply_terms(&mut limit, source, settings, matched, descriptor);
-            }
-            (limit, source)
+            let mut limit = limit.clone();
+            let source = self.apply_terms(&mut limit, source, settings, matched, descriptor);
+            add(&limit, meter, source);
         };
-        limits.into_iter().enumerate().map(size).collect()
+        if let Some(given) = descriptor.limit {
+            let (limits, overridden) = self.overridden_limits(rule, given);
+            for (position, limit) in limits.iter().enumerate() {
+                let source = if position == overridden {
+                    SizeSource::Request
+                } else {
+                    SizeSource::Rule
+                };
+                add_with_terms(limit, meter_of(limit), source);
+            }
+        } else if let Some(rule) = rule {
+            for (limit, &meter) in rule.limits().iter().zip(&self.active.state(rule).meters) {
+                add_with_terms(limit, meter, SizeSource::Rule);
+            }
+        }
+    }
+
+    /// The rule's limits under a request's override, and the position of the one that it sets.
+    fn overridden_limits(&self, rule: Option<&Rule>, given: Override) -> (Vec<RuleLimit>, usize) {
+        let mut limits = rule.map(Rule::limits).unwrap_or_default().to_vec();
+        let charge = if rule.is_some() {
+            Charging::IfAllowed
+        } else {
+            Charging::AsTheReference
+        };
+        let position = overrides::apply(given, &mut limits, charge);
+        if self.active.rules.calendar_months {
+            limits[position].follow_calendar_months();
+        }
+        (limits, position)
     }
 
     fn apply_terms(
