@@ -21,7 +21,8 @@ pub trait Backend: Send + Sync + 'static {
     /// Whether every call can be applied as one step.
     fn is_one_partition(&self) -> bool;
 
-    /// Applies checks that share a partition, and returns a reading for each.
+    /// Applies checks that share a partition, and returns a reading for each. If the future is dropped and the checks
+    /// are applied all the same, their readings go to [`Timing::note_unclaimed`].
     fn apply(
         &self,
         checks: Arc<[Check]>,
@@ -54,20 +55,43 @@ impl Partition {
 }
 
 /// When a call began, and for how long its answer is wanted. It is the same for every part of the call.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Timing {
     /// The replica's time when the call began.
     pub now: Micros,
     pub deadline: Instant,
-    /// For a call that runs in a task of its own, a value that lives for as long as its caller waits.
-    pub caller: Option<Weak<()>>,
+    pub on_hang_up: OnHangUp,
+}
+
+/// How a call's conditional takes are given back if its caller hangs up.
+#[derive(Clone)]
+pub enum OnHangUp {
+    /// The call has none.
+    Nothing,
+    /// The call is one step, and ends with its caller. The backend reports what it took.
+    Report(Arc<dyn Unclaimed>),
+    /// The call goes on in a task of its own. This value lives for as long as its caller waits.
+    Finish(Weak<()>),
+}
+
+/// Takes the readings of a step whose caller has hung up.
+pub trait Unclaimed: Send + Sync {
+    fn give_back(self: Arc<Self>, checks: &[Check], readings: Readings, timing: &Timing);
 }
 
 impl Timing {
+    /// Whether a call that goes on in a task of its own has lost its caller.
     pub fn is_abandoned(&self) -> bool {
-        self.caller
-            .as_ref()
-            .is_some_and(|caller| caller.strong_count() == 0)
+        matches!(&self.on_hang_up, OnHangUp::Finish(caller) if caller.strong_count() == 0)
+    }
+
+    /// Past the deadline, the failure policy has answered the call, and what it took stays taken.
+    pub fn note_unclaimed(&self, checks: &[Check], readings: Readings) {
+        if let OnHangUp::Report(store) = &self.on_hang_up
+            && Instant::now() < self.deadline
+        {
+            store.clone().give_back(checks, readings, self);
+        }
     }
 }
 

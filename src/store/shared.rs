@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, MutexGuard};
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
-use super::backend::{Backend, MAX_STEP_WEIGHT, Timing, weight};
+use super::backend::{Backend, MAX_STEP_WEIGHT, OnHangUp, Timing, Unclaimed, weight};
 use super::check::Outcome;
 use super::fallback::Fallback;
 use super::memory::Memory;
@@ -18,6 +19,7 @@ use super::{Action, Cause, Charge, Check, Failure, Reading, Readings, SharedSett
 use crate::clock::Clock;
 use crate::policy::FailurePolicy;
 use crate::telemetry::Metrics;
+use crate::time::Micros;
 
 pub struct SharedStore<B> {
     refusals: RememberedRefusals,
@@ -101,10 +103,10 @@ impl<B: Backend> SharedStore<B> {
             None
         };
         let own_deadline = Instant::now() + self.timeout;
-        let timing = Timing {
+        let mut timing = Timing {
             now: self.clock.now(),
             deadline: deadline.map_or(own_deadline, |given| given.min(own_deadline)),
-            caller: None,
+            on_hang_up: OnHangUp::Nothing,
         };
         let version = self.refusals.version(&checks);
         if let Some(readings) = self.refusals.recall(&checks, version, timing.now) {
@@ -114,14 +116,15 @@ impl<B: Backend> SharedStore<B> {
         if !checks.iter().any(Check::is_conditional) {
             return self.ask(&checks, policy, version, &timing).await;
         }
+        if checks.len() == 1 || (self.router.is_one_partition() && !is_large) {
+            timing.on_hang_up = OnHangUp::Report(self.clone());
+            return self.ask(&checks, policy, version, &timing).await;
+        }
 
-        // A conditional take may have to be given back even if the caller hangs up, so the call runs in
-        // a task that outlives this future.
+        // One part's takes may have to be given back once the others have answered, even if the caller has hung up.
+        // So the call runs in a task that outlives this future.
         let caller = Arc::new(());
-        let timing = Timing {
-            caller: Some(Arc::downgrade(&caller)),
-            ..timing
-        };
+        timing.on_hang_up = OnHangUp::Finish(Arc::downgrade(&caller));
         let store = self.clone();
         let work = async move { store.ask(&checks, policy, version, &timing).await };
         // Spawning would copy the future several times if it were not in a box.
@@ -181,25 +184,36 @@ impl<B: Backend> SharedStore<B> {
         self.router.is_one_partition() || !checks.iter().zip(readings).any(may_be_tentative)
     }
 
-    /// Gives back what the call turned out not to owe. An undo has a deadline of its own, and goes on
-    /// after the caller's has passed.
+    /// Gives back what the call turned out not to owe, and waits for that until the call's deadline.
     async fn undo(self: &Arc<Self>, undos: Undos, timing: &Timing) {
+        if let Some(undoing) = self.start_undo(undos, timing.now) {
+            let _ = timeout_at(timing.deadline, undoing).await;
+        }
+    }
+
+    /// An undo in the store has a deadline of its own, and goes on after the caller's has passed.
+    fn start_undo(self: &Arc<Self>, undos: Undos, now: Micros) -> Option<JoinHandle<()>> {
         self.fallback.apply_locally(&undos.local);
         if undos.in_store.is_empty() {
-            return;
+            return None;
         }
         let store = self.clone();
-        let now = timing.now;
-        let undoing = tokio::spawn(async move {
+        Some(tokio::spawn(async move {
             let undos = undos.in_store.into();
             let timing = Timing {
                 now,
                 deadline: Instant::now() + store.timeout,
-                caller: None,
+                on_hang_up: OnHangUp::Nothing,
             };
             store.router.apply(&undos, &timing).await;
             store.refusals.forget(&undos);
-        });
-        let _ = timeout_at(timing.deadline, undoing).await;
+        }))
+    }
+}
+
+impl<B: Backend> Unclaimed for SharedStore<B> {
+    fn give_back(self: Arc<Self>, checks: &[Check], readings: Readings, timing: &Timing) {
+        let answers = readings.into_iter().map(Ok).collect();
+        self.start_undo(Undos::abandon(checks, &answers), timing.now);
     }
 }

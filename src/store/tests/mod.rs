@@ -3,6 +3,7 @@
 mod behaviour;
 mod cap;
 mod format;
+mod hang_ups;
 mod ledgers;
 mod overload;
 mod parts;

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::*;
 use crate::algorithm::Algorithm::{FixedWindow, SlidingLog, TokenBucket};
@@ -17,7 +17,7 @@ struct Partitioned {
     /// Every check that was applied.
     applied: Mutex<Vec<Check>>,
     /// A reply needs a permit, so a test can hold replies back.
-    replies: Semaphore,
+    replies: Arc<Semaphore>,
     is_down: AtomicBool,
 }
 
@@ -30,13 +30,21 @@ impl Backend for Partitioned {
         false
     }
 
-    async fn apply(&self, checks: Arc<[Check]>, _: &Timing) -> Result<Readings, Unanswered> {
+    async fn apply(&self, checks: Arc<[Check]>, timing: &Timing) -> Result<Readings, Unanswered> {
         if self.is_down.load(Relaxed) {
             return Err(Unanswered::Failed(Cause::Down.because("it is down")));
         }
         self.applied.lock().extend(checks.iter().cloned());
         let readings = self.memory.apply(&checks);
-        drop(self.replies.acquire().await);
+        let (reply, replied) = oneshot::channel();
+        let (replies, timing) = (self.replies.clone(), timing.clone());
+        tokio::spawn(async move {
+            drop(replies.acquire().await);
+            if let Err(readings) = reply.send(readings) {
+                timing.note_unclaimed(&checks, readings);
+            }
+        });
+        let readings = replied.await.unwrap();
         self.time.set(self.time.get() + SECOND / 1000);
         Ok(readings)
     }
@@ -59,7 +67,7 @@ impl Parts {
             memory: memory(),
             time: time.clone(),
             applied: Mutex::default(),
-            replies: Semaphore::new(1),
+            replies: Semaphore::new(1).into(),
             is_down: false.into(),
         };
         let options = Options {

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::servers::{REDIS, STRICT, VALKEY, eventually, free_port, statistic_in};
 use super::*;
 use crate::algorithm::{MAX_COUNT, MAX_LOG_LIMIT, MAX_WINDOW};
-use crate::store::backend::{Backend, Timing};
+use crate::store::backend::{Backend, OnHangUp, Timing};
 
 /// Lua is exact for times up to here, in the year 2112.
 const LAST: Micros = 1 << 52;
@@ -162,7 +162,7 @@ pub(super) async fn compare(lua: &Rig, rust: &Rig, calls: &[Vec<Check>], now: Mi
         Timing {
             now,
             deadline: Instant::now() + PATIENCE,
-            caller: None,
+            on_hang_up: OnHangUp::Nothing,
         },
     );
     for (call, answer) in calls.iter().zip(

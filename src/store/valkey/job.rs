@@ -55,7 +55,9 @@ pub enum Redirect {
 impl Job {
     pub fn finish(self, result: JobResult) {
         // Sending fails only if the caller has stopped waiting.
-        let _ = self.answer.send(result);
+        if let Err(Ok(readings)) = self.answer.send(result) {
+            self.timing.note_unclaimed(&self.checks, readings);
+        }
     }
 
     /// Whether the job need not be sent, because its caller has gone. A settle must free its slot all the same.
