@@ -21,8 +21,8 @@ pub trait Backend: Send + Sync + 'static {
     /// Whether every call can be applied as one step.
     fn is_one_partition(&self) -> bool;
 
-    /// Applies checks that share a partition, and returns a reading for each. If the future is dropped and the checks
-    /// are applied all the same, their readings go to [`Timing::note_unclaimed`].
+    /// Applies checks that share a partition, and returns a reading for each. Readings that arrive after the
+    /// future is dropped go to [`Timing::note_unclaimed`].
     fn apply(
         &self,
         checks: Arc<[Check]>,

@@ -49,25 +49,37 @@ impl<B: Backend> Router<B> {
     /// A call that needs several parts takes from each without knowing the verdicts of the others.
     /// [`super::undo::Undos`] works out what it must then give back.
     pub async fn apply(&self, checks: &Arc<[Check]>, timing: &Timing) -> Answers {
-        let whole = if self.is_one_part(checks, timing.now) {
-            self.backend(&checks[0]).apply(checks.clone(), timing).await
-        } else {
-            Err(Unanswered::Split)
-        };
-        let answers: Answers = match whole {
+        if let Some(answers) = self.apply_whole(checks, timing).await {
+            return answers;
+        }
+        // The box keeps this larger future out of every call's.
+        let answers = Box::pin(self.apply_in_parts(checks, timing)).await;
+        self.note_refusals(checks, &answers, timing.now);
+        answers
+    }
+
+    /// Applies a call as one step. If it needs several, this applies nothing and returns `None`.
+    pub async fn apply_whole(&self, checks: &Arc<[Check]>, timing: &Timing) -> Option<Answers> {
+        if !self.is_one_part(checks, timing.now) {
+            return None;
+        }
+        let answers = match self.backend(&checks[0]).apply(checks.clone(), timing).await {
             Ok(readings) => readings.into_iter().map(Ok).collect(),
             Err(Unanswered::Failed(failure)) => {
                 checks.iter().map(|_| Err(failure.clone())).collect()
             }
-            // The box keeps this larger future out of every call's.
-            Err(Unanswered::Split) => Box::pin(self.apply_in_parts(checks, timing)).await,
+            Err(Unanswered::Split) => return None,
         };
-        for (check, answer) in checks.iter().zip(&answers) {
+        self.note_refusals(checks, &answers, timing.now);
+        Some(answers)
+    }
+
+    fn note_refusals(&self, checks: &[Check], answers: &Answers, now: Micros) {
+        for (check, answer) in checks.iter().zip(answers) {
             if answer.as_ref().is_ok_and(|reading| reading.over) {
-                self.last_over[check.key.bucket()].store((timing.now / SECOND) as u32, Relaxed);
+                self.last_over[check.key.bucket()].store((now / SECOND) as u32, Relaxed);
             }
         }
-        answers
     }
 
     /// The parts go in up to three rounds, so that a call that will be refused takes as little as it can.

@@ -13,7 +13,7 @@ use super::check::Outcome;
 use super::fallback::Fallback;
 use super::memory::Memory;
 use super::refusals::{RememberedRefusals, Version};
-use super::router::Router;
+use super::router::{Answers, Router};
 use super::undo::Undos;
 use super::{Action, Cause, Charge, Check, Failure, Reading, Readings, SharedSettings};
 use crate::clock::Clock;
@@ -114,11 +114,18 @@ impl<B: Backend> SharedStore<B> {
             return Ok(readings);
         }
         if !checks.iter().any(Check::is_conditional) {
-            return self.ask(&checks, policy, version, &timing).await;
+            let answers = self.router.apply(&checks, &timing).await;
+            return self
+                .conclude(&checks, answers, policy, version, &timing)
+                .await;
         }
-        if checks.len() == 1 || (self.router.is_one_partition() && !is_large) {
+        if checks.len() == 1 || self.router.is_one_partition() {
             timing.on_hang_up = OnHangUp::Report(self.clone());
-            return self.ask(&checks, policy, version, &timing).await;
+            if let Some(answers) = self.router.apply_whole(&checks, &timing).await {
+                return self
+                    .conclude(&checks, answers, policy, version, &timing)
+                    .await;
+            }
         }
 
         // One part's takes may have to be given back once the others have answered, even if the caller has hung up.
@@ -126,7 +133,12 @@ impl<B: Backend> SharedStore<B> {
         let caller = Arc::new(());
         timing.on_hang_up = OnHangUp::Finish(Arc::downgrade(&caller));
         let store = self.clone();
-        let work = async move { store.ask(&checks, policy, version, &timing).await };
+        let work = async move {
+            let answers = store.router.apply(&checks, &timing).await;
+            store
+                .conclude(&checks, answers, policy, version, &timing)
+                .await
+        };
         // Spawning would copy the future several times if it were not in a box.
         tokio::spawn(Box::pin(work))
             .await
@@ -141,14 +153,15 @@ impl<B: Backend> SharedStore<B> {
         }
     }
 
-    async fn ask(
+    /// Fills in what the store did not answer, and gives back what the call does not owe.
+    async fn conclude(
         self: &Arc<Self>,
         checks: &Arc<[Check]>,
+        answers: Answers,
         policy: FailurePolicy,
         version: Version,
         timing: &Timing,
     ) -> Result<Readings, Failure> {
-        let answers = self.router.apply(checks, timing).await;
         if timing.is_abandoned() {
             self.undo(Undos::abandon(checks, &answers), timing).await;
             return Err(Cause::Timeout.because("the caller hung up"));

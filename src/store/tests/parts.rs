@@ -19,6 +19,8 @@ struct Partitioned {
     /// A reply needs a permit, so a test can hold replies back.
     replies: Arc<Semaphore>,
     is_down: AtomicBool,
+    /// It claims that a step can reach every counter, like a proxy that has just gained a shard.
+    is_mistaken: AtomicBool,
 }
 
 impl Backend for Partitioned {
@@ -27,7 +29,7 @@ impl Backend for Partitioned {
     }
 
     fn is_one_partition(&self) -> bool {
-        false
+        self.is_mistaken.load(Relaxed)
     }
 
     async fn apply(&self, checks: Arc<[Check]>, timing: &Timing) -> Result<Readings, Unanswered> {
@@ -69,6 +71,7 @@ impl Parts {
             applied: Mutex::default(),
             replies: Semaphore::new(1).into(),
             is_down: false.into(),
+            is_mistaken: false.into(),
         };
         let options = Options {
             timeout: PATIENCE,
@@ -150,6 +153,35 @@ async fn a_call_whose_caller_hangs_up_gives_back_its_takes() {
         }
         assert_eq!(parts.used(&always), 1);
     }
+}
+
+#[tokio::test]
+async fn a_call_that_is_split_unexpectedly_gives_back_the_parts_that_have_answered() {
+    let parts = Parts::new();
+    parts.backend().is_mistaken.store(true, Relaxed);
+    let (own, site) = (
+        hit("ann", limit(FixedWindow, 5, DAY)),
+        hit("site", limit(TokenBucket, 5, DAY)),
+    );
+    let replies = &parts.backend().replies;
+    let first_round = replies.acquire().await;
+    let hold_back_the_second_round = async {
+        settle().await;
+        drop(first_round);
+        let second_round = replies.acquire().await;
+        settle().await;
+        second_round
+    };
+    let call = [&own, &site];
+    let second_round = tokio::select! {
+        biased;
+        _ = parts.passes(&call) => unreachable!("the replies are held back"),
+        second_round = hold_back_the_second_round => second_round,
+    };
+    assert_eq!(call.map(|check| parts.used(check)), [1, 1]);
+    drop(second_round);
+    settle().await;
+    assert_eq!(call.map(|check| parts.used(check)), [0, 0]);
 }
 
 #[tokio::test]
