@@ -187,6 +187,11 @@ async fn check_finds_what_cannot_work() {
         ),
         (RULES.replace("descriptors:", gate), "headgate", "in_flight"),
         (RULES.to_owned(), "envoy", "secret_keys"),
+        (
+            RULES.replace("secret_keys: [api_key]", ""),
+            "envoy",
+            "a count under the reference's is not carried over",
+        ),
     ] {
         fs::write(server.path("new.yaml"), rules).unwrap();
         let (code, output) = server
