@@ -28,6 +28,11 @@ impl ReservationId {
         id.copy_from_slice(&blake3::hash(text).as_bytes()[..12]);
         Self(id)
     }
+
+    /// Another ID for each `number`.
+    pub fn derive(self, number: u64) -> Self {
+        Self::of(&[&self.0[..], &number.to_be_bytes()].concat())
+    }
 }
 
 /// A reservation as one call presents it.

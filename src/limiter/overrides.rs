@@ -17,17 +17,20 @@ pub fn apply(given: Override, limits: &mut Vec<RuleLimit>, charge: Charging) -> 
 
 /// The position of the limit that an override resizes, if it resizes one.
 pub fn target(given: Override, limits: &[RuleLimit]) -> Option<usize> {
-    let candidates = (0..limits.len())
-        .filter(|&position| !limits[position].is_in_flight() && !limits[position].dry_run);
-    let same_window = candidates
-        .clone()
-        .find(|&position| limits[position].limit.window == given.window());
-    same_window.or_else(|| {
-        candidates
-            .clone()
-            .next()
-            .filter(|_| candidates.count() == 1)
+    with_same_window(given, limits).or_else(|| {
+        let first = resizable(limits).next();
+        first.filter(|_| resizable(limits).count() == 1)
     })
+}
+
+/// The position of the limit whose counter the override keeps.
+pub fn with_same_window(given: Override, limits: &[RuleLimit]) -> Option<usize> {
+    resizable(limits).find(|&position| limits[position].limit.window == given.window())
+}
+
+fn resizable(limits: &[RuleLimit]) -> impl Iterator<Item = usize> {
+    (0..limits.len())
+        .filter(|&position| !limits[position].is_in_flight() && !limits[position].dry_run)
 }
 
 fn fixed_window(given: Override, charge: Charging) -> RuleLimit {

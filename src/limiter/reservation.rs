@@ -128,8 +128,11 @@ impl Reservation {
             .any(|reserved| reserved.limit.is_some())
     }
 
-    fn id(&self, descriptor: usize) -> ReservationId {
-        ReservationId::of(&[&self.nonce[..], &(descriptor as u32).to_be_bytes()].concat())
+    /// The ID of each descriptor in turn. Anyone can work out the checksum of a changed text, so the IDs depend on
+    /// all of the text, and the store knows none of a changed one's.
+    fn ids(&self) -> impl Iterator<Item = ReservationId> + use<> {
+        let whole = ReservationId::of(&self.encode_to_vec());
+        (0..).map(move |descriptor| whole.derive(descriptor))
     }
 
     fn stand_ins(&self) -> Vec<Option<StandIn>> {
@@ -149,7 +152,7 @@ impl Reservation {
         cost: impl Fn(ReservationId) -> Cost,
     ) -> Call<'a> {
         let descriptor =
-            |(index, (reserved, stand_in)): (usize, (&'a Reserved, &'a Option<StandIn>))| {
+            |((reserved, stand_in), id): ((&'a Reserved, &'a Option<StandIn>), ReservationId)| {
                 Descriptor {
                     entries: reserved
                         .entries
@@ -158,7 +161,7 @@ impl Reservation {
                         .iter()
                         .map(|[key, value]| (&key[..], &value[..]))
                         .collect(),
-                    cost: cost(self.id(index)),
+                    cost: cost(id),
                     limit: reserved.limit.and_then(|given| {
                         let unit = *Unit::ALL.get(given.unit as usize)?;
                         Some(Override {
@@ -174,7 +177,7 @@ impl Reservation {
             .descriptors
             .iter()
             .zip(stand_ins)
-            .enumerate()
+            .zip(self.ids())
             .map(descriptor);
         Call {
             api: Api::Direct,
@@ -241,12 +244,9 @@ impl Limiter {
             && (reserve || meets_limit_in_flight(&active, call))
         {
             let reservation = reservation.insert(Reservation::new(&active, call)?);
-            for (index, descriptor) in call.descriptors.iter_mut().enumerate() {
+            for (descriptor, id) in call.descriptors.iter_mut().zip(reservation.ids()) {
                 if let Cost::Hits(estimate) = descriptor.cost {
-                    descriptor.cost = Cost::Reserve {
-                        id: reservation.id(index),
-                        estimate,
-                    };
+                    descriptor.cost = Cost::Reserve { id, estimate };
                 }
             }
         }

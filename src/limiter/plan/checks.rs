@@ -6,7 +6,7 @@ use super::{Kind, MatchedDescriptor, MatchedLimit, Planner, Purpose, SizeSource,
 use crate::algorithm::{Algorithm, Alignment, Limit, MAX_COUNT, Presentation, ReservationId};
 use crate::limiter::naming::CountedEntries;
 use crate::limiter::settling::{Correctable, Settlement};
-use crate::limiter::{Api, Cost, Descriptor, KeyFormat};
+use crate::limiter::{Api, Cost, Descriptor, KeyFormat, overrides};
 use crate::rules::{Charging, DEFAULT_RESERVATION_TIMEOUT, Rule, RuleLimit, Unit};
 use crate::store::{
     Action, Charge, Check, Companion, CounterKey, LedgerEntry, LedgerId, MeterId, Role, Subject,
@@ -41,7 +41,7 @@ impl Planner<'_> {
         let target = Target {
             matched,
             rule,
-            cost: descriptor.cost,
+            cost: self.cost_of(descriptor),
             subject: entries.subject(),
             entries,
             is_denied,
@@ -64,6 +64,27 @@ impl Planner<'_> {
         {
             self.track_reservations(&target, first, correctable, checks);
         }
+    }
+
+    /// An override with a window that the rule lacks charges a counter of its own. That window becomes part of the
+    /// reservation's ID, so that a settle without it cannot refund the rule's counter, which was never charged.
+    /// A direct caller's ID already covers its override.
+    fn cost_of(&self, descriptor: &Descriptor<'_>) -> Cost {
+        let mut cost = descriptor.cost;
+        if let (Api::Envoy, Some(given)) = (self.api, descriptor.limit)
+            && let Cost::Reserve { id, .. } | Cost::Settle { id, .. } = &mut cost
+        {
+            // The rule is looked up again, because an override can set it aside.
+            let rules = &self.active.rules;
+            let rule = rules
+                .domain(self.domain)
+                .and_then(|domain| rules.find(domain, descriptor.entries()));
+            let limits = rule.map(Rule::limits).unwrap_or_default();
+            if overrides::with_same_window(given, limits).is_none() {
+                *id = id.derive(given.window());
+            }
+        }
+        cost
     }
 
     /// The limits over time of a settle go to `correctable`, since they are charged only once the store has said

@@ -1,6 +1,7 @@
 //! Reserving and settling, and the limits that build on them.
 
 use futures_util::FutureExt;
+use prost::Message;
 
 use super::*;
 use crate::algorithm::Standing;
@@ -17,6 +18,7 @@ descriptors:
   - {key: api_key, rate_limits: *limits}
   - {key: slots, rate_limit: {algorithm: in_flight, max: 2}}
   - {key: bucket, rate_limit: {algorithm: token_bucket, requests_per_unit: 60, unit: minute}}
+  - {key: plain, rate_limit: {requests_per_unit: 100, unit: hour}}
   - key: login
     rate_limit: {requests_per_unit: 5, unit: minute, unit_multiplier: 15, align: first_call, lockout: 1h}
   - key: trial
@@ -30,7 +32,9 @@ on_every_store!(
     a_refused_an_unknown_and_a_timed_out_id_free_nothing,
     a_repeated_id_gains_nothing,
     a_correction_goes_only_to_what_was_charged,
+    a_settle_without_the_override_refunds_no_other_window,
     a_direct_reservation_is_renewed_and_settled_by_its_text,
+    a_rewritten_text_frees_and_refunds_nothing,
     only_spent_hits_start_a_lockout,
     a_window_can_open_at_the_first_call,
     a_dry_run_counts_and_never_refuses,
@@ -119,6 +123,61 @@ async fn a_correction_goes_only_to_what_was_charged(program: Option<&str>) {
     quotas.settle("bucket=a", "1", &[Some(0)]).await;
     assert_eq!(quotas.used("t=a").await, [1, 50]);
     assert_eq!(quotas.used("bucket=a").await, [20]);
+}
+
+async fn a_settle_without_the_override_refunds_no_other_window(program: Option<&str>) {
+    let quotas = Quotas::new(program, RULES).await;
+    for client in ["t=a", "plain=a"] {
+        let send = async |entry: &str, cost: u64, unit: Unit| {
+            let text = format!("{client},{entry}");
+            let mut descriptor = Descriptor {
+                cost: Cost::Hits(cost),
+                ..resized(&text, 1000, unit)
+            };
+            descriptor.read_reservation_entry(Some(cost));
+            assert!(quotas.rig.decide([descriptor]).await.verdict.allows());
+        };
+        let tokens = async || quotas.used(client).await.pop().unwrap();
+        assert!(quotas.allows(client, 60).await);
+
+        send("headgate_reserve=day", 50, Unit::Day).await;
+        quotas.settle(client, "day", &[Some(0)]).await;
+        assert_eq!(tokens().await, 60);
+        // The settle that has the override still gives the day's estimate back.
+        send("headgate_settle=day", 0, Unit::Day).await;
+        send("headgate_reserve=whole day", 1000, Unit::Day).await;
+
+        // An override with the rule's own window charges the rule's counter, so its settle needs none.
+        send("headgate_reserve=hour", 50, Unit::Hour).await;
+        quotas.settle(client, "hour", &[Some(5)]).await;
+        assert_eq!(tokens().await, 65);
+    }
+}
+
+async fn a_rewritten_text_frees_and_refunds_nothing(program: Option<&str>) {
+    let quotas = Quotas::new(program, RULES).await;
+    let limiter = quotas.limiter();
+    let mut call = Call {
+        api: Api::Direct,
+        ..call([hits("t=a", 30), hits("slots=a", 1)])
+    };
+    let (_, reservation) = limiter
+        .check(&mut call, false, Duration::ZERO, None)
+        .await
+        .unwrap();
+    let reservation = reservation.unwrap();
+
+    // Someone who knows the format can change a value, and write the checksum that goes with it.
+    let mut bytes = reservation.encode_to_vec();
+    *bytes.last_mut().unwrap() = b'b';
+    let rewritten = Reservation::decode(&bytes[..]).unwrap().text();
+    let rewritten = Reservation::parse(&rewritten).unwrap();
+    let settled = limiter.settle(&rewritten, Some(0), None).await.unwrap();
+    assert_eq!(settled.standing, Standing::Unknown);
+    assert_eq!(quotas.used("t=a").await, [1, 30]);
+
+    limiter.settle(&reservation, Some(0), None).await.unwrap();
+    assert_eq!(quotas.used("t=a").await, [0, 0]);
 }
 
 async fn a_direct_reservation_is_renewed_and_settled_by_its_text(program: Option<&str>) {
