@@ -34,9 +34,16 @@ pub struct RememberedRefusals {
 struct Refusal {
     fingerprint: u64,
     version: Version,
-    from: Micros,
+    trip: RoundTrip,
     until: Micros,
     readings: Box<[Reading]>,
+}
+
+/// When a call left for the store and when its answer came, by this replica's clock.
+#[derive(Clone, Copy)]
+pub struct RoundTrip {
+    pub sent: Micros,
+    pub answered: Micros,
 }
 
 /// A number that changes whenever this replica changes one of a call's counters.
@@ -69,23 +76,33 @@ impl RememberedRefusals {
         let fingerprint = self.fingerprint(checks);
         let entry = self.calls[fingerprint as usize % MAX_CALLS].lock();
         let refusal = entry.as_ref()?;
-        let is_current = refusal.version == version && (refusal.from..refusal.until).contains(&now);
+        let is_current =
+            refusal.version == version && (refusal.trip.sent..refusal.until).contains(&now);
         if refusal.fingerprint != fingerprint || !is_current {
             return None;
         }
-        let age = now - refusal.from;
-        let aged = |was: &Reading| Reading {
-            reset: was.reset.saturating_sub(age),
-            wait: was.wait.saturating_sub(age),
-            before: was.after,
-            ..*was
+        let aged = |was: &Reading| {
+            // The store's clock can differ from this replica's, but it was read during the round trip.
+            let read_at = was.at.max(refusal.trip.sent).min(refusal.trip.answered);
+            let age = now.saturating_sub(read_at);
+            Reading {
+                reset: was.reset.saturating_sub(age),
+                wait: was.wait.saturating_sub(age),
+                before: was.after,
+                ..*was
+            }
         };
         Some(refusal.readings.iter().map(aged).collect())
     }
 
-    /// Remembers a refused call that was sent at `sent`, when its counters had `version`, unless a repeat
-    /// of it would be charged.
-    pub fn remember(&self, checks: &[Check], readings: &[Reading], version: Version, sent: Micros) {
+    /// Remembers a refused call that was sent when its counters had `version`, unless a repeat of it would be charged.
+    pub fn remember(
+        &self,
+        checks: &[Check],
+        readings: &[Reading],
+        version: Version,
+        trip: RoundTrip,
+    ) {
         if !self.can_repeat(checks, readings) {
             return;
         }
@@ -94,12 +111,12 @@ impl RememberedRefusals {
             .iter()
             .filter(|reading| reading.over || reading.reset > 0)
             .map(|reading| reading.reset);
-        let until = sent + resets.fold(MAX_AGE, Micros::min);
+        let until = trip.sent + resets.fold(MAX_AGE, Micros::min);
         let fingerprint = self.fingerprint(checks);
         let refusal = Refusal {
             fingerprint,
             version,
-            from: sent,
+            trip,
             until,
             readings: readings.into(),
         };

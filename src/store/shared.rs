@@ -12,7 +12,7 @@ use super::backend::{Backend, MAX_STEP_WEIGHT, OnHangUp, Timing, Unclaimed, weig
 use super::check::Outcome;
 use super::fallback::Fallback;
 use super::memory::Memory;
-use super::refusals::{RememberedRefusals, Version};
+use super::refusals::{RememberedRefusals, RoundTrip, Version};
 use super::router::{Answers, Router};
 use super::undo::Undos;
 use super::{Action, Cause, Charge, Check, Failure, Reading, Readings, SharedSettings};
@@ -176,8 +176,11 @@ impl<B: Backend> SharedStore<B> {
 
         self.refusals.note_changes(checks, &readings, timing.now);
         if outcome.refused && self.is_lasting_refusal(checks, &readings) {
-            self.refusals
-                .remember(checks, &readings, version, timing.now);
+            let trip = RoundTrip {
+                sent: timing.now,
+                answered: self.clock.now(),
+            };
+            self.refusals.remember(checks, &readings, version, trip);
         }
         match failure {
             // A refusal by a limit that did answer stands, whatever became of the others.

@@ -3,6 +3,7 @@
 use super::servers::VALKEY;
 use super::*;
 use crate::algorithm::Algorithm::{FixedWindow, TokenBucket};
+use crate::store::refusals::{RememberedRefusals, RoundTrip};
 
 fn remembered(rig: &Rig) -> u64 {
     rig.metrics.remembered_refusals.get()
@@ -24,6 +25,31 @@ async fn a_refusal_is_remembered_for_a_second_and_its_reset_runs_down() {
     );
     rig.pass(1);
     assert!(!rig.read(&check).await.over);
+}
+
+#[test]
+fn a_remembered_reset_runs_down_from_when_the_store_read_it() {
+    let checks = [hit("ann", limit(TokenBucket, 1, MINUTE))];
+    let trip = RoundTrip {
+        sent: 10_000,
+        answered: 10_400,
+    };
+    // The store's clock agrees with the replica's, is behind it, and is ahead of it.
+    for (at, age) in [(10_300, 700), (5, 1000), (MINUTE, 600)] {
+        let refusals = RememberedRefusals::new(false);
+        let version = refusals.version(&checks);
+        let refused = Reading {
+            over: true,
+            reset: MINUTE,
+            wait: MINUTE,
+            at,
+            answered_by: AnsweredBy::Store,
+            ..Reading::default()
+        };
+        refusals.remember(&checks, &[refused], version, trip);
+        let recalled = refusals.recall(&checks, version, 11_000).unwrap()[0];
+        assert_eq!([recalled.reset, recalled.wait], [MINUTE - age; 2]);
+    }
 }
 
 #[tokio::test]
