@@ -41,8 +41,23 @@ pub struct Presentation {
     pub id: ReservationId,
     /// The cost that reserving charges to the client's other limits.
     pub estimate: u64,
-    /// The caller settles the ID even if it is refused, as Envoy does.
-    pub settles_refusals: bool,
+    pub presenter: Presenter,
+}
+
+/// Who presents an ID. The numbers are those of the script's input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presenter {
+    Direct = 0,
+    /// It settles an ID even if that was refused.
+    Envoy = 1,
+    /// A direct caller whose signature this replica has not checked. If its ID is unknown, it may be forged.
+    Unverified = 2,
+}
+
+impl Presenter {
+    pub fn settles_refusals(self) -> bool {
+        self == Self::Envoy
+    }
 }
 
 /// What a settle or a renewal found. The numbers are those of the script's reply.
@@ -146,7 +161,9 @@ impl Reservations {
                 reserved_at: now,
                 deadline,
             },
-            _ if given.settles_refusals => Entry::ended(settles_due.saturating_add(1), now),
+            _ if given.presenter.settles_refusals() => {
+                Entry::ended(settles_due.saturating_add(1), now)
+            }
             _ => return,
         };
         if is_allowed {
@@ -167,13 +184,16 @@ impl Reservations {
         self.free_slot(entry.deadline);
         let settles_due = entry
             .settles_due
-            .saturating_add(given.settles_refusals.into());
+            .saturating_add(given.presenter.settles_refusals().into());
         self.remember(limit, now, given.id, Entry::ended(settles_due, now));
     }
 
-    pub fn settle(&mut self, limit: &Limit, now: Micros, id: ReservationId) -> Found {
+    pub fn settle(&mut self, limit: &Limit, now: Micros, given: Presentation) -> Found {
+        let id = given.id;
         let Some(mut entry) = self.entry(limit, now, id) else {
-            self.remember(limit, now, id, Entry::ended(0, now));
+            if given.presenter != Presenter::Unverified {
+                self.remember(limit, now, id, Entry::ended(0, now));
+            }
             return Found::default();
         };
         let found = entry.found(Standing::Forfeited);

@@ -17,7 +17,8 @@ use std::sync::Arc;
 pub use calendar::{BillingDay, Calendar, Period};
 pub use fixed_window::FixedWindow;
 pub use in_flight::{
-    Found, MAX_IN_FLIGHT, Presentation, RETRY_FOR_A_SLOT, ReservationId, Reservations, Standing,
+    Found, MAX_IN_FLIGHT, Presentation, Presenter, RETRY_FOR_A_SLOT, ReservationId, Reservations,
+    Standing,
 };
 pub use sliding_log::SlidingLog;
 pub use sliding_window::SlidingWindow;

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::algorithm::{MAX_WINDOW, ReservationId};
+use crate::algorithm::{MAX_WINDOW, Presenter, ReservationId};
 use crate::bounds::{MAX_DESCRIPTORS, MAX_ENTRIES, MAX_LIMITS};
 use crate::rules::{ClientId, ClientSettings, Masked, Unit};
 use crate::store::Subject;
@@ -71,6 +71,7 @@ pub enum Cost {
     Settle {
         id: ReservationId,
         cost: Option<u64>,
+        presenter: Presenter,
     },
     Renew(ReservationId),
 }
@@ -114,6 +115,10 @@ pub enum Invalid {
     NegativeWait,
     #[error("this is not a reservation that Headgate gave out, or it has been altered")]
     Reservation,
+    #[error(
+        "this is not a reservation that Headgate gave out, or the key that signed it is no longer kept"
+    )]
+    ReservationSigner,
     #[error("the descriptors of a reservation may take at most 48 KiB")]
     ReservationTooLarge,
     #[error("counters are named by a secret value itself, so its ID cannot stand in for it here")]
@@ -180,10 +185,15 @@ impl<'a> Descriptor<'a> {
             text.extend_from_slice(part);
         }
         let id = ReservationId::of(&text);
+        let settle = |cost| Cost::Settle {
+            id,
+            cost,
+            presenter: Presenter::Envoy,
+        };
         match (key, self.cost) {
             (RESERVE_KEY, Cost::Hits(estimate)) => self.cost = Cost::Reserve { id, estimate },
-            (SETTLE_KEY, Cost::Hits(_)) => self.cost = Cost::Settle { id, cost: own_cost },
-            (SETTLE_KEY, _) => self.cost = Cost::Settle { id, cost: None },
+            (SETTLE_KEY, Cost::Hits(_)) => self.cost = settle(own_cost),
+            (SETTLE_KEY, _) => self.cost = settle(None),
             _ => {}
         }
     }

@@ -34,6 +34,7 @@ pub use self::plan::{Match, MatchedDescriptor, SizeSource};
 use self::plan::{Plan, Purpose};
 pub use self::records::GrantOrder;
 pub use self::refusal::RefusalCause;
+use self::reservation::Keyring;
 pub use self::reservation::Reservation;
 pub use self::rule_calls::CallCounts;
 pub use self::samples::Sample;
@@ -106,6 +107,7 @@ pub struct Limiter {
     pub clients: Clients,
     pub history: Option<History>,
     metrics: Arc<Metrics>,
+    keyring: Keyring,
     waiters: Waiters,
     refusal_log: Throttle,
     started: Instant,
@@ -120,6 +122,7 @@ impl Limiter {
             history: settings
                 .refusal_history
                 .then(|| History::new(store.clock(), &metrics)),
+            keyring: Keyring::new(&store),
             store,
             waiters: Waiters::new(settings.memory),
             settings,

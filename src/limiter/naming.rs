@@ -54,10 +54,6 @@ impl<'a, 'call> CountedEntries<'a, 'call> {
         }
     }
 
-    pub fn has_stand_in(&self) -> bool {
-        self.descriptor.stand_in.is_some()
-    }
-
     /// The name of the descriptor's row in a ledger. It is stored, as each key and value after its length in 2 bytes.
     pub fn row_name(&self, settings: &ClientSettings) -> Bytes {
         let mut name = SmallVec::<[u8; 128]>::new();

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::active::ActiveRules;
 use super::plan::{MatchedLimit, Plan};
 use super::{Limiter, ledger};
-use crate::algorithm::{Found, MAX_COUNT, Standing};
+use crate::algorithm::{Found, MAX_COUNT, Presenter, Standing};
 use crate::policy::FailurePolicy;
 use crate::store::{
     Action, AnsweredBy, Cause, Charge, Check, CounterKey, Failure, Reading, Readings, Role, Store,
@@ -21,8 +21,7 @@ pub struct Settlement {
     pub position: usize,
     pub cost: Option<u64>,
     pub limits: Vec<Correctable>,
-    /// The caller named the counters by a digest, which only a reservation that the store knows can vouch for.
-    pub has_stand_in: bool,
+    pub presenter: Presenter,
 }
 
 /// A limit that was charged the estimate.
@@ -38,7 +37,7 @@ impl Settlement {
     fn corrections(self, found: Found) -> Vec<MatchedLimit> {
         let (charged, cost) = match (found.standing, self.cost) {
             (Standing::Ended, _) | (Standing::Unknown, None) => return Vec::new(),
-            (Standing::Unknown, _) if self.has_stand_in => return Vec::new(),
+            (Standing::Unknown, _) if self.presenter == Presenter::Unverified => return Vec::new(),
             (Standing::Unknown, Some(cost)) => (0, cost),
             (Standing::Open, cost) => (found.estimate, cost.unwrap_or(found.estimate)),
             (Standing::Forfeited, cost) => (found.estimate, cost.unwrap_or(0).max(found.estimate)),

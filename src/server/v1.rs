@@ -34,6 +34,9 @@ pub async fn check(
         .check(&mut call, request.reserve, max_wait, deadline)
         .await;
     trace.note(call.domain, checked.as_ref().map(|(decision, _)| decision));
+    if let Ok((decision, Some(_))) = &checked {
+        app.limiter.share_signing_key(decision, deadline).await;
+    }
     checked
 }
 

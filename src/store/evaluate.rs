@@ -253,9 +253,7 @@ fn change_reservations(
         (Action::Undo { taken_at }, Some(given)) => {
             reservations.withdraw(limit, now, given, taken_at)
         }
-        (Action::Settle, Some(given)) => {
-            reading.set_found(reservations.settle(limit, now, given.id))
-        }
+        (Action::Settle, Some(given)) => reading.set_found(reservations.settle(limit, now, given)),
         (Action::Renew, Some(given)) => reading.set_found(reservations.renew(limit, now, given.id)),
     }
     true

@@ -77,7 +77,7 @@ fn is_unnoted_refusal(check: &Check, reading: &Reading) -> bool {
     let will_be_settled = check
         .reservation
         .as_ref()
-        .is_some_and(|given| given.settles_refusals);
+        .is_some_and(|given| given.presenter.settles_refusals());
     will_be_settled
         && check.action == Action::Take(Charge::WithTheCall)
         && reading.standing == Standing::Unknown

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::{Kind, MatchedDescriptor, MatchedLimit, Planner, Purpose, SizeSource, is_replaced};
-use crate::algorithm::{Algorithm, Alignment, Limit, MAX_COUNT, Presentation, ReservationId};
+use crate::algorithm::{
+    Algorithm, Alignment, Limit, MAX_COUNT, Presentation, Presenter, ReservationId,
+};
 use crate::limiter::naming::CountedEntries;
 use crate::limiter::settling::{Correctable, Settlement};
 use crate::limiter::{Api, Cost, Descriptor, KeyFormat, overrides};
@@ -260,22 +262,30 @@ impl Planner<'_> {
             ));
             limits.len() - 1
         });
-        if let Cost::Settle { cost, .. } = target.cost {
+        if let Cost::Settle {
+            cost, presenter, ..
+        } = target.cost
+        {
             checks.settlements.push(Settlement {
                 position,
                 cost,
                 limits: correctable,
-                has_stand_in: target.entries.has_stand_in(),
+                presenter,
             });
         }
     }
 
     fn ask_about_slots(&self, target: &Target<'_, '_>, check: &mut Check) {
+        let presenter = match (target.cost, self.api) {
+            (Cost::Settle { presenter, .. }, _) => presenter,
+            (_, Api::Envoy) => Presenter::Envoy,
+            _ => Presenter::Direct,
+        };
         let presented = |id: ReservationId, estimate: u64| {
             Some(Arc::new(Presentation {
                 id,
                 estimate: estimate.min(MAX_COUNT),
-                settles_refusals: self.api == Api::Envoy,
+                presenter,
             }))
         };
         (check.action, check.hits, check.reservation) = match (self.purpose, target.cost) {

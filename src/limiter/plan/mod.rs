@@ -293,7 +293,7 @@ fn repeated_presentations(call: &Call<'_>) -> Vec<usize> {
     for (index, descriptor) in call.descriptors.iter().enumerate() {
         let (presented, cost) = match descriptor.cost {
             Cost::Reserve { id, estimate } => ((id, false), Some(estimate)),
-            Cost::Settle { id, cost } => ((id, true), cost),
+            Cost::Settle { id, cost, .. } => ((id, true), cost),
             Cost::Hits(_) | Cost::Refund(_) | Cost::Renew(_) => continue,
         };
         let known = greatest

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::servers::{Signal, VALKEY, eventually};
 use super::*;
-use crate::algorithm::{Presentation, ReservationId};
+use crate::algorithm::{Presentation, Presenter, ReservationId};
 
 /// Valkey applies the call only once its caller has gone.
 async fn hang_up_once_sent(rig: &Rig, call: &[Check]) {
@@ -41,7 +41,7 @@ async fn a_reserve_frees_its_slot() {
         reservation: Some(Arc::new(Presentation {
             id: ReservationId([id; 12]),
             estimate: 0,
-            settles_refusals: false,
+            presenter: Presenter::Direct,
         })),
         ..slots.charge(Charge::WithTheCall)
     };

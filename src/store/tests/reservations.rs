@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::servers::{REDIS, STRICT, VALKEY};
 use super::twins::compare;
 use super::*;
-use crate::algorithm::{Presentation, ReservationId, Standing};
+use crate::algorithm::{Presentation, Presenter, ReservationId, Standing};
 
 #[tokio::test]
 async fn random_reservations_are_answered_as_memory_does() {
@@ -45,7 +45,9 @@ fn presentation(slots: &Check, id: u32, now: Micros, random: &mut Rng) -> Check 
     let given = Presentation {
         id: ReservationId(bytes),
         estimate: random.u64(..100),
-        settles_refusals: random.bool(),
+        presenter: random
+            .choice([Presenter::Direct, Presenter::Envoy, Presenter::Unverified])
+            .unwrap(),
     };
     let check = Check {
         reservation: Some(Arc::new(given)),
@@ -115,7 +117,7 @@ async fn standings(rig: &Rig, action: Action, ids: std::ops::Range<u32>) -> Vec<
         let given = Presentation {
             id: ReservationId::of(&id.to_le_bytes()),
             estimate: 1,
-            settles_refusals: false,
+            presenter: Presenter::Direct,
         };
         let check = Check {
             reservation: Some(Arc::new(given)),

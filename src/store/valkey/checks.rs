@@ -34,7 +34,7 @@ pub fn encode(jobs: &[Job], keys: &Keys, header: &mut BytesMut) -> Bytes {
             if let Some(given) = &check.reservation {
                 input.put_u16_le(ids.number_of(position, given.id, keys));
                 input.put_f64_le(given.estimate as f64);
-                input.put_u8(given.settles_refusals.into());
+                input.put_u8(given.presenter as u8);
             } else if let Some(entry) = &check.ledger
                 && let Some(&position) = ledger_positions.next()
             {

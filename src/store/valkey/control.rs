@@ -54,8 +54,7 @@ impl Valkey {
         Ok(reply.into_array().into_iter().map(into_bytes).collect())
     }
 
-    /// Runs a script on the primary that has its `keys`, which must share a slot. It is sent again only
-    /// if it certainly did not run.
+    /// Like [`Valkey::run_on_primary`], for data that needs a store which keeps a hash tag's keys together.
     pub(super) async fn run_script(
         &self,
         script: &Script,
@@ -70,6 +69,19 @@ impl Valkey {
         {
             return Err(Cause::Rejected.because(CommandError::needs_hash_tags()));
         }
+        self.run_on_primary(script, keys, arguments, when_split)
+            .await
+    }
+
+    /// Runs a script on the primary that has its `keys`, which must share a slot. It is sent again only
+    /// if it certainly did not run.
+    pub(super) async fn run_on_primary(
+        &self,
+        script: &Script,
+        keys: Vec<Bytes>,
+        arguments: impl IntoIterator<Item = Bytes>,
+        when_split: WhenSplit,
+    ) -> Result<Value, Failure> {
         let slot = match keys.first() {
             Some(key) if self.context.is_cluster() => slot_of(key),
             _ => 0,

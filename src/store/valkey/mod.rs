@@ -27,6 +27,7 @@ mod probe;
 mod records;
 mod script;
 mod sentinel;
+mod signing_keys;
 mod stored_windows;
 mod sums;
 mod takes;
@@ -51,6 +52,7 @@ pub use self::records::{
     BUCKETS, Gap, LogPosition, RecordId, RecordWrite, StoredRecords, Written, bucket_of,
 };
 pub(super) use self::script::Script;
+pub use self::signing_keys::{SignerId, SigningKey};
 use self::topology::Topology;
 use super::backend::{Backend, Partition, Timing, Unanswered};
 use super::{Cause, Check, Failure, PrimaryHealth, Readings};
@@ -198,6 +200,12 @@ impl Valkey {
 
     pub fn health(&self) -> Result<Vec<PrimaryHealth>, Failure> {
         self.topology.health()
+    }
+
+    /// When a call that starts now stops waiting for this store, if its caller has not given up before.
+    pub fn deadline_within(&self, given: Option<Instant>) -> Instant {
+        let own = Instant::now() + self.context.timeout;
+        given.map_or(own, |given| given.min(own))
     }
 
     fn slot(&self, check: &Check, now: Micros) -> u16 {

@@ -1,10 +1,11 @@
 //! Reserving and settling, and the limits that build on them.
 
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use futures_util::FutureExt;
-use prost::Message;
 
 use super::*;
-use crate::algorithm::Standing;
+use crate::algorithm::{ReservationId, Standing};
 use crate::store::tests::servers::{VALKEY, eventually};
 
 const RULES: &str = "
@@ -34,7 +35,7 @@ on_every_store!(
     a_correction_goes_only_to_what_was_charged,
     a_settle_without_the_override_refunds_no_other_window,
     a_direct_reservation_is_renewed_and_settled_by_its_text,
-    a_rewritten_text_frees_and_refunds_nothing,
+    a_rewritten_text_is_refused_and_changes_nothing,
     only_spent_hits_start_a_lockout,
     a_window_can_open_at_the_first_call,
     a_dry_run_counts_and_never_refuses,
@@ -154,7 +155,7 @@ async fn a_settle_without_the_override_refunds_no_other_window(program: Option<&
     }
 }
 
-async fn a_rewritten_text_frees_and_refunds_nothing(program: Option<&str>) {
+async fn a_rewritten_text_is_refused_and_changes_nothing(program: Option<&str>) {
     let quotas = Quotas::new(program, RULES).await;
     let limiter = quotas.limiter();
     let mut call = Call {
@@ -167,13 +168,18 @@ async fn a_rewritten_text_frees_and_refunds_nothing(program: Option<&str>) {
         .unwrap();
     let reservation = reservation.unwrap();
 
-    // Someone who knows the format can change a value, and write the checksum that goes with it.
-    let mut bytes = reservation.encode_to_vec();
-    *bytes.last_mut().unwrap() = b'b';
-    let rewritten = Reservation::decode(&bytes[..]).unwrap().text();
-    let rewritten = Reservation::parse(&rewritten).unwrap();
-    let settled = limiter.settle(&rewritten, Some(0), None).await.unwrap();
-    assert_eq!(settled.standing, Standing::Unknown);
+    // Someone who knows the format can change a value, and write the digest that goes with it.
+    let mut bytes = URL_SAFE_NO_PAD.decode(reservation.text()).unwrap();
+    bytes.truncate(bytes.len() - size_of::<ReservationId>());
+    let key = bytes.windows(5).position(|part| part == b"slots").unwrap();
+    bytes[key..][..5].copy_from_slice(b"plain");
+    bytes.extend(ReservationId::of(&bytes).0);
+    let rewritten = Reservation::parse(&URL_SAFE_NO_PAD.encode(bytes)).unwrap();
+    assert!(matches!(
+        limiter.settle(&rewritten, Some(50), None).await,
+        Err(Error::Invalid(Invalid::Reservation))
+    ));
+    assert_eq!(quotas.used("plain=a").await, [0]);
     assert_eq!(quotas.used("t=a").await, [1, 30]);
 
     limiter.settle(&reservation, Some(0), None).await.unwrap();

@@ -185,7 +185,7 @@ local function evaluate()
       if c and not c.ledger_at then open_ledger(c, position) end
       position = after_ledger(position)
     elseif flagged_action > HAS_RESERVATION then
-      check.id_number, check.estimate, check.settles_refusals, position = unpack_bytes('<HdB', input, position)
+      check.id_number, check.estimate, check.presenter, position = unpack_bytes('<HdB', input, position)
       needs_no_verdict = count == 1 and left == 0 and c
         and (action == SETTLE or action == WITH_THE_CALL and c.used + hits <= l.ceiling)
     elseif check.id_number then

@@ -1,12 +1,13 @@
 
 -- The steps of a reservation. This is the twin of src/algorithm/in_flight.rs.
 --
--- Input  the ID's number among those that the header lists for its key (2 bytes), the estimate (double), and 1 if
---        a refusal is settled (byte)
+-- Input  the ID's number among those that the header lists for its key (2 bytes), the estimate (double), and who
+--        presents it (byte)
 meters[IN_FLIGHT] = function()
   local MAX_IN_FLIGHT, STEPS = 100000, 128
   -- An ID's standing is one of the stages ENDED and OPEN, or one of these.
   local UNKNOWN, FORFEITED = 0, 3
+  local ENVOY, UNVERIFIED = 1, 2
   local hash = make_reservation_hash()
   local change_slots, entry_of, was_settled = hash.change_slots, hash.entry_of, hash.was_settled
   local JUST_SETTLED = hash.JUST_SETTLED
@@ -46,7 +47,7 @@ meters[IN_FLIGHT] = function()
       due = stage and due + (stage ~= ENDED and 1 or 0) or 0
       if is_allowed then
         c.changed[number] = open_entry(due, check.estimate, new_deadline)
-      elseif check.settles_refusals == 1 then
+      elseif check.presenter == ENVOY then
         remember(c, number, ENDED, due + 1, 0, 0, now)
       end
     end
@@ -58,15 +59,15 @@ meters[IN_FLIGHT] = function()
     if not stage or stage == ENDED or now >= deadline then return end
     if stage == REPEATED then return change_slots(c, deadline_for(l, check.taken_at), -1) end
     change_slots(c, deadline, -1)
-    remember(c, check.id_number, ENDED, due + check.settles_refusals, 0, 0, now)
+    remember(c, check.id_number, ENDED, check.presenter == ENVOY and due + 1 or due, 0, 0, now)
   end
 
   -- A settled ID has no entry. Only a settle and a renewal need to tell it from a new one.
-  local function settle(c, l, number)
+  local function settle(c, l, number, presenter)
     local stage, due, estimate, reserved_at, deadline = entry_of(c, l, number)
     if not stage then
       if was_settled(c, l, number) then return ENDED, 0, 0 end
-      c.changed[number] = JUST_SETTLED
+      if presenter ~= UNVERIFIED then c.changed[number] = JUST_SETTLED end
       return UNKNOWN, 0, 0
     end
     local standing = stage == ENDED and ENDED or FORFEITED
@@ -103,7 +104,7 @@ meters[IN_FLIGHT] = function()
     end
     if not number or action == NEVER or action == REFUND then return UNKNOWN end
     c.limit = l
-    if action == SETTLE then return settle(c, l, number) end
+    if action == SETTLE then return settle(c, l, number, check.presenter) end
     if action == RENEW then return renew(c, l, number) end
     if action == UNDO then withdraw(c, l, check) else present(c, l, check, is_charged) end
     if action == UNDO or action == REFUSE then return UNKNOWN end
