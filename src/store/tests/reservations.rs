@@ -110,21 +110,120 @@ async fn random_calls_for_several_clients_and_many_ids_are_answered_as_memory_do
     }
 }
 
+fn with_id(check: &Check, id: u32) -> Check {
+    let given = Presentation {
+        id: ReservationId::of(&id.to_le_bytes()),
+        estimate: 1,
+        presenter: Presenter::Direct,
+    };
+    Check {
+        reservation: Some(Arc::new(given)),
+        ..check.clone()
+    }
+}
+
+/// A client's only call in a batch is written at once. A second check in the call makes it use a counter.
+#[tokio::test]
+async fn a_call_stores_the_same_whether_or_not_it_is_written_at_once() {
+    const DUMP: &str = "local all, fields = redis.call('HGETALL', KEYS[1]), {}
+        for index = 1, #all, 2 do fields[#fields + 1] = redis.sha1hex(all[index] .. all[index + 1]) end
+        table.sort(fields)
+        return table.concat(fields, ' ') .. ' ' .. redis.call('PEXPIRETIME', KEYS[1])";
+    let stored = |rig: &Rig| {
+        let dump = |key: &String| rig.server().cli(&["EVAL", DUMP, "1", key]);
+        rig.server().keys().iter().map(dump).collect::<Vec<_>>()
+    };
+    let (alone, accompanied) = (Rig::on(VALKEY).await, Rig::on(VALKEY).await);
+    let slots = hit("ann", limit(Algorithm::InFlight, 12, MINUTE));
+    let nothing = hit("bob", slots.limit.clone())
+        .times(0)
+        .charge(Charge::Never);
+    let random = &mut Rng::with_seed(1);
+    let (mut open, mut settled) = (Vec::new(), 0);
+    for step in 0..1500 {
+        let check = if open.len() > random.usize(..16) {
+            let id = open.swap_remove(random.usize(..open.len()));
+            with_id(
+                &slots.times(0).in_role(Role::Advisory).to(Action::Settle),
+                id,
+            )
+        } else {
+            open.push(step);
+            with_id(&slots.charge(Charge::WithTheCall), step)
+        };
+        let reading = alone.read(&check).await;
+        let is_settle = check.action == Action::Settle;
+        settled += usize::from(is_settle && reading.standing == Standing::Open);
+        assert_eq!(
+            reading,
+            accompanied.apply(&[check, nothing.clone()]).await[0],
+            "step {step}"
+        );
+        if step % 50 == 0 {
+            assert_eq!(stored(&alone), stored(&accompanied), "step {step}");
+        }
+        let time = random
+            .choice([0, 0, SECOND / 10, SECOND, 3 * SECOND])
+            .unwrap();
+        alone.pass(time);
+        accompanied.pass(time);
+    }
+    assert!(settled > 500, "only {settled} were open when settled");
+}
+
+#[tokio::test]
+async fn a_malformed_key_later_in_a_batch_applies_no_reserve_or_settle_twice() {
+    let rig = Rig::on(VALKEY).await;
+    let slots = |name| hit(name, limit(Algorithm::InFlight, 5, MINUTE)).charge(Charge::WithTheCall);
+    let (ann, bob, eve) = (slots("ann"), slots("bob"), slots("eve"));
+    rig.read(&with_id(&eve, 1)).await;
+    let key = rig.server().keys().remove(0);
+    rig.server().cli(&["HSET", &key, "", "damaged"]);
+    rig.read(&with_id(&bob, 1)).await;
+
+    let calls = [
+        with_id(&ann, 1),
+        with_id(&bob.times(0).to(Action::Settle), 1),
+        with_id(&eve, 2),
+    ];
+    let answers = calls.iter().map(|check| {
+        rig.store
+            .apply(std::slice::from_ref(check), FailurePolicy::Error, None)
+    });
+    let found: Vec<_> = join_all(answers)
+        .await
+        .into_iter()
+        .map(|answer| answer.ok().map(|readings| readings[0].standing))
+        .collect();
+    assert_eq!(found, [Some(Standing::Open), Some(Standing::Open), None]);
+    assert_eq!([rig.used(&ann).await, rig.used(&bob).await], [1, 0]);
+}
+
+#[tokio::test]
+async fn a_full_store_refuses_a_reserve_and_a_settle_in_its_own_words() {
+    let rig = Rig::on(VALKEY).await;
+    let slots = hit("ann", limit(Algorithm::InFlight, 5, MINUTE)).charge(Charge::WithTheCall);
+    rig.read(&with_id(&slots, 1)).await;
+    rig.server().cli(&["CONFIG", "SET", "maxmemory", "1"]);
+    for check in [
+        with_id(&slots, 2),
+        with_id(&slots.times(0).to(Action::Settle), 1),
+    ] {
+        let failure = rig
+            .store
+            .apply(&[check], FailurePolicy::Error, None)
+            .await
+            .unwrap_err();
+        assert!(failure.to_string().contains(": OOM"), "{failure}");
+    }
+    rig.server().cli(&["CONFIG", "SET", "maxmemory", "0"]);
+    assert_eq!(rig.used(&slots).await, 1);
+}
+
 /// Applies an action to each of some IDs at once, and returns what each was found to be.
 async fn standings(rig: &Rig, action: Action, ids: std::ops::Range<u32>) -> Vec<Standing> {
     let slots = hit("ann", limit(Algorithm::InFlight, 1000, MINUTE)).to(action);
-    let found = ids.map(async |id| {
-        let given = Presentation {
-            id: ReservationId::of(&id.to_le_bytes()),
-            estimate: 1,
-            presenter: Presenter::Direct,
-        };
-        let check = Check {
-            reservation: Some(Arc::new(given)),
-            ..slots.clone()
-        };
-        rig.read(&check).await.standing
-    });
+    let found = ids.map(async |id| rig.read(&with_id(&slots, id)).await.standing);
     join_all(found).await
 }
 

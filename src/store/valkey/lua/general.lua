@@ -1,6 +1,6 @@
 
--- Applies a batch of calls in order. It reads each key once, and writes it once, after all else.
--- This is the twin of src/store/evaluate.rs. general.rs reads the reply.
+-- Applies a batch of calls in order. It reads each key once, and writes it once, after all else. Only
+-- lone_reservation.lua writes earlier. This is the twin of src/store/evaluate.rs. general.rs reads the reply.
 --
 -- Reply   the time (double); each check: flags (byte); before, after, reset and wait (doubles). For calls
 --         in flight, the slots that timed out replace the reset. For a settle or a renewal, the estimate
@@ -82,6 +82,19 @@ local function apply_to_slots(check, c, l, flags, is_charged, needed)
   local wait = reserved_at or check.action <= NEVER and after + needed > l.ceiling and 1e6 or 0
   flags = flags + (is_charged and CHARGED or 0) + STANDING * standing
   return pack('<Bdddd', flags, estimate or before, after, timed_out, wait)
+end
+
+-- The readings of the calls that have been written already, by their place in the reply. If the evaluation starts
+-- again, they must not be applied twice.
+local written = {}
+
+-- Carries out a call that is one reserve or one settle without opening its counter. Returns its reading, or nothing.
+local function apply_at_once(check, key, l, hits)
+  if unusable[key] then return end
+  local after, estimate, reserved_at = l.meter.change_at_once(key, l, check, hits)
+  if not after then return end
+  if estimate then return pack('<Bdddd', STANDING * OPEN, estimate, after, 0, reserved_at) end
+  return pack('<Bdddd', CHARGED + STANDING * OPEN, after - 1, after, 0, after >= l.ceiling and 1e6 or 0)
 end
 
 -- Carries out a check whose call has its verdict, and returns its reading.
@@ -176,26 +189,32 @@ local function evaluate()
     local l, c, action = limits[limit], counters[key], flagged_action % HAS_RESERVATION
     check.action = action
     if action == UNDO then check.taken_at, position = unpack_bytes('<d', input, position) end
-    if not c and not unusable[keys[key]] then
-      c = l.meter.open(keys[key], values[key], l)
-      counters[key] = c
-    end
-    local needs_no_verdict = false
-    if flagged_action > HAS_LEDGER then
-      if c and not c.ledger_at then open_ledger(c, position) end
-      position = after_ledger(position)
-    elseif flagged_action > HAS_RESERVATION then
+    local has_ledger, is_lone, reading = flagged_action > HAS_LEDGER, false, nil
+    if flagged_action > HAS_RESERVATION and not has_ledger then
       check.id_number, check.estimate, check.presenter, position = unpack_bytes('<HdB', input, position)
-      needs_no_verdict = count == 1 and left == 0 and c
-        and (action == SETTLE or action == WITH_THE_CALL and c.used + hits <= l.ceiling)
+      is_lone = count == 1 and left == 0 and (action == SETTLE or action == WITH_THE_CALL)
     elseif check.id_number then
       check.id_number = false
     end
-
-    if needs_no_verdict then
+    if is_lone and not c then
+      reading = written[replies + 1] or apply_at_once(check, keys[key], l, hits)
+      written[replies + 1] = reading
+    end
+    if not (reading or c or unusable[keys[key]]) then
+      c = l.meter.open(keys[key], values[key], l)
+      counters[key] = c
+    end
+    if has_ledger then
+      if c and not c.ledger_at then open_ledger(c, position) end
+      position = after_ledger(position)
+    elseif is_lone and c and (action == SETTLE or c.used + hits <= l.ceiling) then
       -- Nothing can refuse a call that is only a settle, or only a reserve that fits.
+      reading = apply_to_slots(check, c, l, 0, action == WITH_THE_CALL, hits)
+    end
+
+    if reading then
       replies, count = replies + 1, 0
-      reply[replies] = apply_to_slots(check, c, l, 0, action == WITH_THE_CALL, hits)
+      reply[replies] = reading
     else
       check.counter, check.limit, check.role, check.hits = c, l, role, hits
       if c then any_over = project(check) or any_over else problem = unusable[keys[key]] end

@@ -8,7 +8,8 @@ meters[IN_FLIGHT] = function()
   -- An ID's standing is one of the stages ENDED and OPEN, or one of these.
   local UNKNOWN, FORFEITED = 0, 3
   local ENVOY, UNVERIFIED = 1, 2
-  local hash = make_reservation_hash()
+  local settled_ids = make_settled_ids()
+  local hash, lone = make_reservation_hash(settled_ids), make_lone_steps(settled_ids)
   local change_slots, entry_of, was_settled = hash.change_slots, hash.entry_of, hash.was_settled
   local JUST_SETTLED = hash.JUST_SETTLED
   local meter = { open = hash.open, save = hash.save }
@@ -17,6 +18,12 @@ meters[IN_FLIGHT] = function()
     local step = (l.window - l.window % STEPS) / STEPS
     local late = time + l.window + step - 1
     return late - late % step
+  end
+
+  -- All that a batch reserves under one limit has the same deadline.
+  local function note_deadline(l)
+    l.deadline = deadline_for(l, now)
+    return l.deadline
   end
 
   local function remember(c, number, stage, due, estimate, reserved_at, deadline)
@@ -35,11 +42,7 @@ meters[IN_FLIGHT] = function()
 
   local function present(c, l, check, is_allowed)
     if is_allowed and c.used >= MAX_IN_FLIGHT then return end
-    local number, new_deadline = check.id_number, l.deadline
-    if not new_deadline then
-      new_deadline = deadline_for(l, now)
-      l.deadline = new_deadline
-    end
+    local number, new_deadline = check.id_number, l.deadline or note_deadline(l)
     local stage, due, estimate, reserved_at, deadline = entry_of(c, l, number)
     if stage and stage ~= ENDED and now < deadline then
       remember(c, number, REPEATED, due, estimate, reserved_at, is_allowed and new_deadline or deadline)
@@ -109,6 +112,18 @@ meters[IN_FLIGHT] = function()
     if action == UNDO then withdraw(c, l, check) else present(c, l, check, is_charged) end
     if action == UNDO or action == REFUSE then return UNKNOWN end
     return is_charged and OPEN or ENDED
+  end
+
+  -- Applies a call that is one reserve or one settle, if lone_reservation.lua can. It returns the slots that are
+  -- then taken, and for a settle the estimate and the time of reserving.
+  function meter.change_at_once(key, l, check, hits)
+    local id = hash.one_of_few_ids(key, check.id_number)
+    if not id then return end
+    if check.action == SETTLE then return lone.settle(key, id, l) end
+    if hits ~= 1 then return end
+    local deadline = l.deadline or note_deadline(l)
+    local most = l.ceiling < MAX_IN_FLIGHT and l.ceiling or MAX_IN_FLIGHT
+    return lone.reserve(key, id, l, open_entry(0, check.estimate, deadline), deadline, most)
   end
 
   return meter

@@ -2,36 +2,38 @@
 -- Reads and writes the hash that holds one client's reservations.
 --
 -- Header    ends with each key of this kind (2 bytes), how many IDs the batch names in it (2), and those (12 each)
--- Stored    a hash, which also has the fields of settled_ids.lua
--- Field ''  the version (byte); the slots taken and the IDs that have a field (3 bytes each); how far that number
---           has grown since the last search for forgotten IDs (3) and where that stopped (7); when the key
---           expires (7); then each deadline (7) with its slots (3), the earliest first
+-- Stored    a hash, which also has the fields of reservation_head.lua and settled_ids.lua
 -- Each ID   its stage and the settles due (a byte each); its estimate (5); when it was reserved and its
 --           deadline (7 each)
-local ENTRY = '<BBI5I7I7'
+local ENTRY, ENTRY_BYTES = '<BBI5I7I7', 21
 local ENDED, OPEN, REPEATED = 1, 2, 3
 
-local function make_reservation_hash()
-  local MAX_ENDED, SEARCH_EVERY = 10000, 64
-  local VERSION, HEAD, HEAD_BYTES, SLOTS = 1, '<BI3I3I3I7I7', 24, 10
+local function make_reservation_hash(settled_ids)
+  local MAX_ENDED = 10000
   -- An ID with this entry is stored by settled_ids.lua, and has no field of its own.
   local JUST_SETTLED = pack(ENTRY, ENDED, 0, 0, 0, now)
-  local hash, settled_ids = { JUST_SETTLED = JUST_SETTLED }, make_settled_ids()
+  local hash = { JUST_SETTLED = JUST_SETTLED }
 
-  -- The fields that the batch needs of each key: its IDs, and then the fields '' and '+'.
-  local fields_of = {}
+  -- For each key, how many IDs the batch names, and where they start in the header.
+  local id_counts, ids_at = {}, {}
   while header_position <= #header do
     local key, count, position = unpack_bytes('<HH', header, header_position)
-    local fields = { unpack_bytes(string.rep('c12', count), header, position) }
-    -- After the IDs, `unpack_bytes` gives the position that it has reached.
-    header_position = fields[count + 1]
-    fields[count + 1], fields[count + 2] = '', '+'
-    fields_of[keys[key]] = fields
+    id_counts[keys[key]], ids_at[keys[key]], header_position = count, position, position + 12 * count
+  end
+
+  -- One of the IDs that the batch names in a key, or nothing if there are enough of them to be worth a counter.
+  function hash.one_of_few_ids(key, number)
+    if id_counts[key] > 2 then return end
+    local after = ids_at[key] + 12 * number
+    return string.sub(header, after - 12, after - 1)
   end
 
   function hash.open(key, stored, l)
     if stored then malformed(key) end
-    local fields = fields_of[key] or { '', '+' }
+    local count = id_counts[key] or 0
+    local fields = { unpack_bytes(string.rep('c12', count), header, ids_at[key] or 1) }
+    -- After the IDs, `unpack_bytes` gives the position that it has reached, which these replace.
+    fields[count + 1], fields[count + 2] = '', '+'
     local entries = read_hash(key, 'HMGET', key, unpack_list(fields))
     local head = entries[#fields - 1]
     -- `entries` are as they are stored, and `changed` has those that this batch replaces. Both go by an
@@ -41,13 +43,13 @@ local function make_reservation_hash()
       fields = fields, entries = entries, changed = {}, newest = entries[#fields], limit = false, projected = false,
     }
     if not head then return c end
-    if #head < HEAD_BYTES or (#head - HEAD_BYTES) % SLOTS ~= 0 or string.byte(head) ~= VERSION then malformed(key) end
+    if not is_head(head) then malformed(key) end
     local _, position
     _, c.used, c.ids, c.added, c.cursor, c.expires, position = unpack_bytes(HEAD, head)
     while position < #head do
       local deadline, slots = unpack_bytes('<I7I3', head, position)
       if deadline > now then break end
-      c.used, c.timed_out, position = c.used - slots, c.timed_out + slots, position + SLOTS
+      c.used, c.timed_out, position = c.used - slots, c.timed_out + slots, position + SLOTS_BYTES
       c.has_timed_out, c.limit = true, l
     end
     c.slots = string.sub(head, position)
@@ -58,21 +60,6 @@ local function make_reservation_hash()
     c.used, c.ids, c.added, c.cursor, c.expires, c.slots, c.changed_slots = 0, 0, 0, 0, 0, '', {}
     c.entries, c.changed, c.newest, c.settled = {}, {}, false, nil
     c.has_timed_out, c.is_cleared = false, true
-  end
-
-  -- How many slots `text` has for a deadline, the bytes before their place, and the position after it.
-  local function find_slots(text, deadline)
-    local low, high = 0, #text / SLOTS
-    while low < high do
-      local middle = (low + high - (low + high) % 2) / 2
-      if unpack_bytes('<I7', text, middle * SLOTS + 1) < deadline then low = middle + 1 else high = middle end
-    end
-    local before = low * SLOTS
-    if before < #text then
-      local found, slots, after = unpack_bytes('<I7I3', text, before + 1)
-      if found == deadline then return slots, before, after end
-    end
-    return 0, before, before + 1
   end
 
   -- Takes a slot that is freed at `deadline` if `change` is 1, and frees one if it is -1.
@@ -86,7 +73,7 @@ local function make_reservation_hash()
   function hash.entry_of(c, l, number)
     local stored = c.changed[number] or c.entries[number]
     if not stored then return end
-    if #stored ~= 21 then malformed(c.key) end
+    if #stored ~= ENTRY_BYTES then malformed(c.key) end
     local stage, due, estimate, reserved_at, deadline = unpack_bytes(ENTRY, stored)
     if now < deadline + l.window then return stage, due, estimate, reserved_at, deadline end
   end
@@ -103,7 +90,7 @@ local function make_reservation_hash()
     local found, removed, is_full = reply[2], { 'HDEL', c.key }, c.ids > c.used + MAX_ENDED
     for index = 1, #found, 2 do
       local id, entry = found[index], found[index + 1]
-      if #id == 12 and #entry == 21 then
+      if #id == 12 and #entry == ENTRY_BYTES then
         local stage, _, _, _, deadline = unpack_bytes(ENTRY, entry)
         if now >= deadline + l.window or is_full and (stage == ENDED or now >= deadline) then
           removed[#removed + 1] = id
@@ -115,7 +102,7 @@ local function make_reservation_hash()
   end
 
   local function head_of(c)
-    return pack(HEAD, VERSION, c.used, c.ids, c.added, c.cursor, c.expires) .. c.slots
+    return pack(HEAD, HEAD_VERSION, c.used, c.ids, c.added, c.cursor, c.expires) .. c.slots
   end
 
   -- The commands that store the batch's entries, and delete those that need no field any more.
@@ -139,8 +126,7 @@ local function make_reservation_hash()
     end
     if settled_count > 0 then settled_ids.add(c, l, settled, writes, deletes) end
     c.ids = math.max(c.ids + growth, 0)
-    -- There is nothing to search for while every ID holds a slot.
-    c.added = c.ids > c.used and math.max(c.added + growth, 0) or 0
+    c.added = added_since_search(c.added, growth, c.ids, c.used)
     return writes, deletes
   end
 
@@ -150,18 +136,16 @@ local function make_reservation_hash()
     local last_deadline = now
     for deadline, slots in pairs(c.changed_slots) do
       local _, before, after = find_slots(c.slots, deadline)
-      local own = slots > 0 and pack('<I7I3', deadline, slots) or ''
-      c.slots = string.sub(c.slots, 1, before) .. own .. string.sub(c.slots, after)
+      c.slots = with_slots(c.slots, deadline, slots, before, after)
       if deadline > last_deadline then last_deadline = deadline end
     end
-    -- The margin spares most calls a change of the key's expiry.
-    local expires_too_soon = last_deadline + l.window > c.expires
-    if expires_too_soon then c.expires = last_deadline + 2 * l.window end
+    local old_expires = c.expires
+    c.expires = expiry_for(l, last_deadline, c.expires)
 
     local writes, deletes = commands_for_ids(c, l)
     writes[4] = head_of(c)
     call(unpack_list(writes))
-    if expires_too_soon then call('PEXPIREAT', c.key, expiry(c.expires)) end
+    if c.expires ~= old_expires then call('PEXPIREAT', c.key, expiry(c.expires)) end
     if #deletes > 2 then call(unpack_list(deletes)) end
     if c.added >= SEARCH_EVERY then
       remove_forgotten(c, l)

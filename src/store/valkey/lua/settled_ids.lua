@@ -8,17 +8,19 @@
 -- Each page    its field is its number (4 bytes). It has 64 IDs (12 each), each followed by when it ended (7)
 local function make_settled_ids()
   local RECORD, PAGE_BYTES, MAX_PAGES = 19, 64 * 19, 156
-  local settled_ids = {}
+  local settled_ids, time = {}, pack('<I7', now)
+
+  local function is_newest(field)
+    if #field % RECORD ~= 8 then return false end
+    local oldest, next_page = unpack_bytes('<I4I4', field)
+    return oldest <= next_page and next_page <= oldest + MAX_PAGES
+  end
 
   -- A field that is not in this form counts as empty, and is replaced.
   local function read_newest(c)
-    if c.newest and #c.newest % RECORD == 8 then
-      local oldest, next_page, position = unpack_bytes('<I4I4', c.newest)
-      if oldest <= next_page and next_page <= oldest + MAX_PAGES then
-        return oldest, next_page, string.sub(c.newest, position)
-      end
-    end
-    return 0, 0, ''
+    if not (c.newest and is_newest(c.newest)) then return 0, 0, '' end
+    local oldest, next_page, position = unpack_bytes('<I4I4', c.newest)
+    return oldest, next_page, string.sub(c.newest, position)
   end
 
   -- All the pages as one text, the oldest first.
@@ -51,10 +53,16 @@ local function make_settled_ids()
     return not page or #page ~= PAGE_BYTES or now >= unpack_bytes('<I7', page, PAGE_BYTES - 6) + l.window
   end
 
+  -- The field + with one more ID that has ended now, or nothing if that would fill a page.
+  function settled_ids.append(field, id)
+    if not field then return pack('<I4I4', 0, 0) .. id .. time end
+    if is_newest(field) and #field + RECORD < PAGE_BYTES then return field .. id .. time end
+  end
+
   -- Adds IDs that have ended now. The fields to set go in `writes`, and those to delete in `deletes`.
   function settled_ids.add(c, l, ids, writes, deletes)
     local oldest, next_page, newest = read_newest(c)
-    local time, first_new_page = pack('<I7', now), next_page
+    local first_new_page = next_page
     newest = newest .. table.concat(ids, time) .. time
     while #newest >= PAGE_BYTES do
       writes[#writes + 1] = pack('<I4', next_page)
