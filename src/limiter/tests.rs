@@ -18,7 +18,7 @@ use crate::time::{Micros, SECOND};
 const START: Micros = 1_800_057_600 * SECOND;
 
 struct Rig {
-    limiter: Limiter,
+    limiter: Arc<Limiter>,
     time: SimulatedTime,
 }
 
@@ -31,7 +31,7 @@ impl Rig {
         let (time, metrics) = (SimulatedTime::default(), Arc::new(Metrics::default()));
         time.set(START);
         let store = Store::in_memory(Capacity::default(), time.clock(), metrics.clone());
-        let limiter = Limiter::new(store, settings, metrics);
+        let limiter = Arc::new(Limiter::new(store, settings, metrics));
         limiter.install(
             RuleSet::parse(
                 "rules",

@@ -26,7 +26,7 @@ const MANY_PATTERNS: usize = 100;
 const MAX_SMALL_REQUEST_WITH_MANY_PATTERNS: usize = 2048;
 
 pub struct App {
-    pub limiter: Limiter,
+    pub limiter: Arc<Limiter>,
     pub access: Access,
     pub metrics: Arc<Metrics>,
     pub tracer: Option<Tracer>,
@@ -80,7 +80,11 @@ impl App {
             None => Store::in_memory(settings.capacity, Clock::System, metrics.clone()),
         };
         Ok(Self {
-            limiter: Limiter::new(store, settings.limiter.clone(), metrics.clone()),
+            limiter: Arc::new(Limiter::new(
+                store,
+                settings.limiter.clone(),
+                metrics.clone(),
+            )),
             access,
             connections: Connections::new(settings.limiter.memory, metrics.clone()),
             metrics,

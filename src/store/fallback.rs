@@ -131,7 +131,7 @@ impl Fallback {
         readings
     }
 
-    fn report(&self, failure: &Failure, policy: FailurePolicy) {
+    pub fn report(&self, failure: &Failure, policy: FailurePolicy) {
         self.metrics
             .store_failures
             .with_label_values(&[failure.cause.name()])

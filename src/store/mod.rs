@@ -173,6 +173,13 @@ impl Store {
         Ok(readings)
     }
 
+    /// Counts and logs a failure of the store that came after a call's checks were answered.
+    pub fn report_failure(&self, failure: &Failure, policy: FailurePolicy) {
+        if let Self::Shared(shared) = self {
+            shared.fallback().report(failure, policy);
+        }
+    }
+
     /// Applies checks to the counters of the `local` policy.
     pub fn apply_locally(&self, checks: &[Check]) {
         if let Self::Shared(shared) = self {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ahash::AHashMap;
 use parking_lot::RwLock;
 use ring::rand::SystemRandom;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::store::valkey::{SignerId, SigningKey, Valkey};
@@ -18,11 +18,14 @@ use crate::telemetry::Throttle;
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 /// Beyond this many keys of other replicas, all are dropped, and fetched again when they are needed.
 const MAX_FETCHED: usize = 4096;
+/// A fetch can outlive its call, so only this many are under way at once.
+const MAX_FETCHES: usize = 1024;
 
 pub struct Keyring {
     own_key: SigningKey,
     own_id: SignerId,
     fetched: RwLock<AHashMap<SignerId, SigningKey>>,
+    fetches: Semaphore,
     valkey: Option<Valkey>,
     /// It turns true once the first attempt to publish has ended. Publishing stops when it is dropped.
     has_tried: OnceLock<watch::Receiver<bool>>,
@@ -63,6 +66,7 @@ impl Keyring {
             own_key: ring::rand::generate(&random).expect(reason).expose(),
             own_id: ring::rand::generate(&random).expect(reason).expose(),
             fetched: RwLock::default(),
+            fetches: Semaphore::new(MAX_FETCHES),
             valkey: store.valkey().cloned(),
             has_tried: OnceLock::new(),
         }
@@ -90,20 +94,13 @@ impl Keyring {
     }
 
     /// Adds the key that a signature names, if the store has it.
-    pub async fn fetch_key(
-        &self,
-        signature: &Signature,
-        deadline: Option<Instant>,
-    ) -> Result<(), Failure> {
+    pub async fn fetch_key(&self, signature: &Signature) -> Result<(), Failure> {
         let Some(valkey) = &self.valkey else {
             return Ok(());
         };
-        let reading = timeout_at(
-            valkey.deadline_within(deadline),
-            valkey.signing_key(signature.signer),
-        );
-        let late = |_| Cause::Timeout.because("the store did not answer in time");
-        if let Some(key) = reading.await.map_err(late)?? {
+        let busy = |_| Cause::Overloaded.because("too many signing keys are being read");
+        let _permit = self.fetches.try_acquire().map_err(busy)?;
+        if let Some(key) = valkey.signing_key(signature.signer).await? {
             let mut fetched = self.fetched.write();
             if fetched.len() >= MAX_FETCHED {
                 fetched.clear();

@@ -1,11 +1,10 @@
 //! Reserves, settles and renews for direct callers.
-//!
-//! A reservation's text is accepted if its signature is right, or if the store knows one of its IDs. So a replica
-//! fetches another's key only for a reservation that the store does not know, and the usual settle waits for no key.
 
 mod keyring;
 mod text;
+mod unverified;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -26,6 +25,15 @@ pub struct Settled {
     pub standing: Standing,
     /// The store gave no answer, so the reservation will time out.
     pub degraded: bool,
+}
+
+impl Settled {
+    fn of(decision: &Decision) -> Self {
+        Self {
+            standing: standing_of(decision),
+            degraded: decision.degraded,
+        }
+    }
 }
 
 impl Limiter {
@@ -58,57 +66,35 @@ impl Limiter {
     /// Lets other replicas verify this one's reservations. Call it before the text of one leaves the process.
     pub async fn share_signing_key(&self, decision: &Decision, deadline: Option<Instant>) {
         self.keyring.start_publishing();
-        if !decision.degraded {
+        // The store can vouch for a reservation that it holds, and a wait would give its caller time to hang up on it.
+        if decision.reservations().next().is_none() {
             self.keyring.first_publication(deadline).await;
         }
     }
 
     /// Frees a reservation's slots, and corrects its estimate to `cost`.
     pub async fn settle(
-        &self,
+        self: &Arc<Self>,
         reservation: &Reservation,
         cost: Option<u64>,
         deadline: Option<Instant>,
     ) -> Result<Settled, Error> {
-        let stand_ins = reservation.stand_ins();
-        let call_by = |presenter| {
-            reservation.call(&stand_ins, |id| Cost::Settle {
-                id,
-                cost,
-                presenter,
-            })
-        };
         let presenter = self.presenter_of(reservation)?;
-        let decision = self.decide(&call_by(presenter), deadline).await?;
-        let mut settled = Settled {
-            standing: standing_of(&decision),
-            degraded: decision.degraded,
-        };
-        if presenter == Presenter::Direct || settled.degraded {
-            return Ok(settled);
+        if presenter == Presenter::Unverified {
+            return self.settle_unverified(reservation, cost, deadline).await;
         }
-
-        match self.confirm(reservation, &decision, deadline).await {
-            // The first settle charged nothing for an unknown ID, since that might have been forged.
-            Ok(()) if decision.reservations().any(is_unknown) => {
-                let call = call_by(Presenter::Direct);
-                settled.degraded = self.ask(&call, Purpose::Decide, deadline).await?.degraded;
-            }
-            Ok(()) => {}
-            Err(Error::Store(_)) => {
-                settled = Settled {
-                    standing: Standing::Unknown,
-                    degraded: true,
-                }
-            }
-            Err(error) => return Err(error),
-        }
-        Ok(settled)
+        let stand_ins = reservation.stand_ins();
+        let call = reservation.call(&stand_ins, |id| Cost::Settle {
+            id,
+            cost,
+            presenter,
+        });
+        Ok(Settled::of(&self.decide(&call, deadline).await?))
     }
 
     /// Starts an open reservation's timeout again.
     pub async fn renew(
-        &self,
+        self: &Arc<Self>,
         reservation: &Reservation,
         deadline: Option<Instant>,
     ) -> Result<(), Error> {
@@ -135,7 +121,8 @@ impl Limiter {
                 .into());
         }
         if presenter == Presenter::Unverified {
-            self.confirm(reservation, &decision, deadline).await?;
+            self.confirm_renewal(reservation, &decision, deadline)
+                .await?;
         }
         match standing_of(&decision) {
             Standing::Open => Ok(()),
@@ -149,24 +136,6 @@ impl Limiter {
             Authenticity::Genuine => Ok(Presenter::Direct),
             Authenticity::UnknownSigner => Ok(Presenter::Unverified),
             Authenticity::Forged => Err(Invalid::Reservation),
-        }
-    }
-
-    /// Makes sure that an unverified reservation is genuine. `decision` has what the store knows of it.
-    async fn confirm(
-        &self,
-        reservation: &Reservation,
-        decision: &Decision,
-        deadline: Option<Instant>,
-    ) -> Result<(), Error> {
-        if !decision.reservations().all(is_unknown) {
-            return Ok(());
-        }
-        // The box keeps this larger future out of every settle's.
-        Box::pin(self.keyring.fetch_key(reservation.signature(), deadline)).await?;
-        match self.presenter_of(reservation)? {
-            Presenter::Unverified => Err(Invalid::ReservationSigner.into()),
-            _ => Ok(()),
         }
     }
 }

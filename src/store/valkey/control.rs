@@ -1,4 +1,4 @@
-//! Runs scripts that no call waits for. They have connections of their own, so a long reply delays no call.
+//! Runs scripts that no decision waits for. They have connections of their own, so a long reply delays no call.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 //!
 //! A job goes from here to a `primary`, through its `pipeline`, and out in a `batch`. The batch uses
 //! one of the `counting` scripts or plain `commands`, as the store's `capabilities` allow.
-//! Scripts that no call waits for, as for `records` and for reading a `ledger`, go through `control`.
+//! Scripts that no decision waits for, as for `records` and for reading a `ledger`, go through `control`.
 
 mod address;
 mod batch;

@@ -86,6 +86,8 @@ async fn a_text_that_is_rewritten_with_its_digest_gets_an_error_and_changes_noth
     let text = reserve(&replicas[0], "team=a").await;
     for replica in &replicas {
         assert_all_are_refused(replica, &rewritten(&text)).await;
+        let allowed = replica.metric("headgate_decisions_total", &[("verdict", "allowed")]);
+        assert!(allowed.await <= 1.0, "only the reserve was allowed");
         assert_eq!(used(replica, "team=a").await, json!([1, 100]));
         assert_eq!(used(replica, "team=b").await, json!([0, 0]));
     }
@@ -99,6 +101,8 @@ async fn another_replica_charges_a_genuine_reservation_that_the_store_has_lost(s
             .replicas_of(|| Headgate::with_rules(RULES).with_admin_token())
             .await;
         let (one, other) = (&replicas[0], replicas.last().unwrap());
+        // The answer to a reservation that meets no limit waits until the key is published.
+        reserve(one, "unlimited=a").await;
         let text = reserve(one, client).await;
         let reset = one
             .admin("/v1/reset", json_request("jobs", &[client]))
@@ -130,6 +134,7 @@ async fn a_replica_publishes_its_key_with_its_first_reservation_and_again_when_t
     let replicas = two_replicas(&valkey.url()).await;
     assert_eq!(signing_keys(&valkey), [""; 0]);
     let text = reserve(&replicas[0], "team=a").await;
+    eventually("the key", async || !signing_keys(&valkey).is_empty()).await;
     let [key] = &signing_keys(&valkey)[..] else {
         panic!("{:?}", valkey.keys())
     };
@@ -155,6 +160,7 @@ async fn an_open_reservation_is_settled_without_its_key_and_a_forged_one_stores_
     let valkey = Valkey::start().await;
     let replicas = two_replicas(&valkey.url()).await;
     let text = reserve(&replicas[0], "team=a").await;
+    eventually("the key", async || !signing_keys(&valkey).is_empty()).await;
     replicas[0].process.kill();
     valkey.cli(&["DEL", &signing_keys(&valkey)[0]]);
 
@@ -200,4 +206,75 @@ async fn a_store_that_repeats_the_key_in_an_error_does_not_get_it_into_the_log()
         "{}",
         server.process.log()
     );
+}
+
+#[tokio::test]
+async fn a_replica_keeps_the_key_of_one_whose_reservation_it_has_settled() {
+    let valkey = Valkey::start().await;
+    let replicas = two_replicas(&valkey.url()).await;
+    reserve(&replicas[0], "unlimited=a").await;
+    let first = reserve(&replicas[0], "team=a").await;
+    let second = reserve(&replicas[0], "team=a").await;
+    replicas[0].process.kill();
+    valkey.run("CONFIG SET slowlog-log-slower-than 0");
+    assert_eq!(
+        settle(&replicas[1], &first, 7).await.json()["found"],
+        "open"
+    );
+    let is_read = async || valkey.cli(&["SLOWLOG", "GET", "-1"]).contains("}s1:");
+    eventually("the key to be read", is_read).await;
+
+    valkey.run("FLUSHALL");
+    let is_charged = async || settle(&replicas[1], &second, 9).await.status == 200;
+    eventually("the settle", is_charged).await;
+    assert_eq!(used(&replicas[1], "team=a").await, json!([0, 9]));
+}
+
+#[tokio::test]
+async fn a_key_that_cannot_be_read_makes_a_settle_degraded_and_a_retry_charges_it() {
+    let valkey = Valkey::start().await;
+    let replicas = two_replicas(&valkey.url()).await;
+    reserve(&replicas[0], "unlimited=a").await;
+    let text = reserve(&replicas[0], "team=a").await;
+    replicas[0].process.kill();
+    for key in valkey.keys().iter().filter(|key| !key.contains("}s1:")) {
+        valkey.cli(&["DEL", key]);
+    }
+
+    // A counter's hash tag has three characters, and a signing key's has more.
+    valkey.run("ACL SETUSER default resetkeys ~hg1:{???}* ~*probe*");
+    let reply = settle(&replicas[1], &text, 7).await;
+    assert_eq!(reply.json(), json!({"found": "unknown", "degraded": true}));
+    assert_eq!(used(&replicas[1], "team=a").await, json!([0, 0]));
+    let failures = replicas[1].metric("headgate_store_failures_total", &[("cause", "rejected")]);
+    assert_eq!(failures.await, 1.0);
+
+    valkey.run("ACL SETUSER default allkeys");
+    let reply = settle(&replicas[1], &text, 7).await;
+    assert_eq!(reply.json(), json!({"found": "unknown", "degraded": false}));
+    assert_eq!(used(&replicas[1], "team=a").await, json!([0, 7]));
+}
+
+/// Callers hold texts, and stores hold keys, across an upgrade.
+#[tokio::test]
+async fn the_forms_of_a_text_and_of_its_key_are_pinned() {
+    const TEXT: &str = "AgoQ0YxiFCsOnLVRBjnGmfX7OhIEam9icxoJCgR0ZWFtCgFhJA_IoP3h9hGgs1zx6efq\
+        Uzf0aAy-RNgWCsvpJwho_j7juyBiBnbFVyx1tXpHcy8dO2sXbg";
+    const SET_KEY: &str =
+        "return redis.call('SET', 'hg1:{o1RKqwxL0R99}s1:240fc8a0fde1f611', string.char(
+        240, 152, 46, 140, 127, 21, 181, 118, 187, 184, 54, 176, 27, 89, 204, 102,
+        245, 139, 49, 174, 245, 146, 234, 134, 55, 57, 222, 240, 250, 69, 217, 75))";
+    let valkey = Valkey::start().await;
+    let server = Headgate::with_rules(RULES)
+        .store(&valkey.url())
+        .start()
+        .await;
+    let reply = settle(&server, TEXT, 7).await;
+    assert!(
+        reply.status == 400 && reply.body.contains("no longer kept"),
+        "{reply:?}"
+    );
+    valkey.cli(&["EVAL", SET_KEY, "0"]);
+    assert_eq!(settle(&server, TEXT, 7).await.json()["found"], "unknown");
+    assert_eq!(used(&server, "team=a").await, json!([0, 7]));
 }

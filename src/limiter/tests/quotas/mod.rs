@@ -77,7 +77,7 @@ impl Quotas {
         };
         let quotas = Self {
             rig: Rig {
-                limiter: Limiter::new(store, settings, metrics),
+                limiter: Arc::new(Limiter::new(store, settings, metrics)),
                 time,
             },
             server,
@@ -100,7 +100,7 @@ impl Quotas {
         eventually("the records", is_read).await;
     }
 
-    fn limiter(&self) -> &Limiter {
+    fn limiter(&self) -> &Arc<Limiter> {
         &self.rig.limiter
     }
 

@@ -328,3 +328,38 @@ async fn a_settle_is_carried_out_after_its_caller_has_hung_up() {
         .await;
     }
 }
+
+#[tokio::test]
+async fn a_lost_reservation_is_charged_on_another_replica_after_its_caller_has_hung_up() {
+    let quotas = Quotas::new(Some(VALKEY), RULES).await;
+    let one = quotas.limiter();
+    let other = Arc::new(Limiter::new(
+        one.store.clone(),
+        Settings::default(),
+        Arc::default(),
+    ));
+    other.install(
+        RuleSet::parse("rules", &format!("domain: d\n{RULES}"))
+            .unwrap()
+            .rules,
+    );
+    let mut reserving = Call {
+        api: Api::Direct,
+        ..call([hits("t=a", 30)])
+    };
+    let (_, reservation) = one
+        .check(&mut reserving, true, Duration::ZERO, None)
+        .await
+        .unwrap();
+    one.keyring.start_publishing();
+    one.keyring.first_publication(None).await;
+    one.reset(&call([hits("t=a", 0)]), None).await.unwrap();
+
+    assert!(
+        other
+            .settle(&reservation.unwrap(), Some(12), None)
+            .now_or_never()
+            .is_none()
+    );
+    eventually("the charge", async || quotas.used("t=a").await == [0, 12]).await;
+}

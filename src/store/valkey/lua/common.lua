@@ -28,7 +28,7 @@ end
 local MALFORMED, NOT_LOCAL = 1, 2
 local unusable = {}
 
--- Each counter's value, or false if it holds no string. Every counter is read before any is written.
+-- Each counter's value, or false if it holds no string. All of these are read before any is written.
 local values
 if is_cross_slot then
   -- The server refuses a key whose slot has moved or is moving. An MGET must never span slots.

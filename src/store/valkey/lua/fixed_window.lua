@@ -1,5 +1,5 @@
 
-meters[FIXED_WINDOW] = function()
+meters[FIXED_WINDOW] = is_used[FIXED_WINDOW] and function()
   local meter = {}
 
   function meter.open(key, stored, l)
@@ -35,7 +35,7 @@ end
 
 -- The reference's fixed window: a decimal count under a key that names the window.
 -- l.first is the time left in that window, by the replica's clock.
-meters[REFERENCE_WINDOW] = function()
+meters[REFERENCE_WINDOW] = is_used[REFERENCE_WINDOW] and function()
   local meter = meters[FIXED_WINDOW]()
   meter.undo = meter.refund
 

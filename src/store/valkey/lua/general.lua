@@ -78,10 +78,11 @@ local function apply_to_slots(check, c, l, flags, is_charged, needed)
   local before, timed_out = c.used, c.timed_out
   if timed_out > 0 then c.timed_out = 0 end
   local standing, estimate, reserved_at = l.meter.change(c, l, check, is_charged)
+  flags = flags + STANDING * standing
+  if estimate then return pack('<Bdddd', flags, estimate, c.used, timed_out, reserved_at) end
   local after = c.used
-  local wait = reserved_at or check.action <= NEVER and after + needed > l.ceiling and 1e6 or 0
-  flags = flags + (is_charged and CHARGED or 0) + STANDING * standing
-  return pack('<Bdddd', flags, estimate or before, after, timed_out, wait)
+  local wait = after + needed > l.ceiling and check.action <= NEVER and 1e6 or 0
+  return pack('<Bdddd', is_charged and flags + CHARGED or flags, before, after, timed_out, wait)
 end
 
 -- The readings of the calls that have been written already, by their place in the reply. If the evaluation starts
@@ -89,12 +90,15 @@ end
 local written = {}
 
 -- Carries out a call that is one reserve or one settle without opening its counter. Returns its reading, or nothing.
-local function apply_at_once(check, key, l, hits)
-  if unusable[key] then return end
+local function apply_at_once(check, key, l, hits, place)
+  if written[place] or unusable[key] then return written[place] end
   local after, estimate, reserved_at = l.meter.change_at_once(key, l, check, hits)
-  if not after then return end
-  if estimate then return pack('<Bdddd', STANDING * OPEN, estimate, after, 0, reserved_at) end
-  return pack('<Bdddd', CHARGED + STANDING * OPEN, after - 1, after, 0, after >= l.ceiling and 1e6 or 0)
+  if estimate then
+    written[place] = pack('<Bdddd', STANDING * OPEN, estimate, after, 0, reserved_at)
+  elseif after then
+    written[place] = pack('<Bdddd', CHARGED + STANDING * OPEN, after - 1, after, 0, after >= l.ceiling and 1e6 or 0)
+  end
+  return written[place]
 end
 
 -- Carries out a check whose call has its verdict, and returns its reading.
@@ -142,6 +146,12 @@ local function with_final_wait(check, reading)
   return string.sub(reading, 1, -9) .. pack('<d', l.meter.reset(c, l, l.capacity - needed))
 end
 
+-- Returns the counter of the key at this position, or nothing if the key is unusable.
+local function open_counter(counters, key, l)
+  if not unusable[keys[key]] then counters[key] = l.meter.open(keys[key], values[key], l) end
+  return counters[key]
+end
+
 -- Notes where the input describes a counter's ledger, and makes sure that its hash can be used.
 local function open_ledger(c, position)
   local hash = keys[unpack_bytes('<H', input, position)]
@@ -184,32 +194,30 @@ local function evaluate()
       check = { counter = false, limit = false, action = 0, role = 0, hits = 0, start = 0, wanted = 0, over = false }
       checks[count] = check
     end
-    local key, limit, left, flagged_action, role, hits
-    key, limit, left, flagged_action, role, hits, position = unpack_bytes(CHECK, input, position)
+    local key, limit, left, flagged_action, role, hits, after = unpack_bytes(CHECK, input, position)
+    position = after
     local l, c, action = limits[limit], counters[key], flagged_action % HAS_RESERVATION
     check.action = action
     if action == UNDO then check.taken_at, position = unpack_bytes('<d', input, position) end
-    local has_ledger, is_lone, reading = flagged_action > HAS_LEDGER, false, nil
-    if flagged_action > HAS_RESERVATION and not has_ledger then
-      check.id_number, check.estimate, check.presenter, position = unpack_bytes('<HdB', input, position)
-      is_lone = count == 1 and left == 0 and (action == SETTLE or action == WITH_THE_CALL)
-    elseif check.id_number then
-      check.id_number = false
-    end
-    if is_lone and not c then
-      reading = written[replies + 1] or apply_at_once(check, keys[key], l, hits)
-      written[replies + 1] = reading
-    end
-    if not (reading or c or unusable[keys[key]]) then
-      c = l.meter.open(keys[key], values[key], l)
-      counters[key] = c
-    end
-    if has_ledger then
+    local reading
+    if flagged_action > HAS_LEDGER then
+      c = c or open_counter(counters, key, l)
       if c and not c.ledger_at then open_ledger(c, position) end
       position = after_ledger(position)
-    elseif is_lone and c and (action == SETTLE or c.used + hits <= l.ceiling) then
+    elseif flagged_action > HAS_RESERVATION then
+      check.id_number, check.estimate, check.presenter, position = unpack_bytes('<HdB', input, position)
+      local is_lone = count == 1 and left == 0 and (action == SETTLE or action == WITH_THE_CALL)
+      if not c then
+        reading = is_lone and apply_at_once(check, keys[key], l, hits, replies + 1)
+        c = not reading and open_counter(counters, key, l)
+      end
       -- Nothing can refuse a call that is only a settle, or only a reserve that fits.
-      reading = apply_to_slots(check, c, l, 0, action == WITH_THE_CALL, hits)
+      if is_lone and c and (action == SETTLE or c.used + hits <= l.ceiling) then
+        reading = apply_to_slots(check, c, l, 0, action == WITH_THE_CALL, hits)
+      end
+    else
+      c = c or open_counter(counters, key, l)
+      if check.id_number then check.id_number = false end
     end
 
     if reading then

@@ -3,13 +3,13 @@
 --
 -- Input  the ID's number among those that the header lists for its key (2 bytes), the estimate (double), and who
 --        presents it (byte)
-meters[IN_FLIGHT] = function()
+meters[IN_FLIGHT] = is_used[IN_FLIGHT] and function()
   local MAX_IN_FLIGHT, STEPS = 100000, 128
   -- An ID's standing is one of the stages ENDED and OPEN, or one of these.
   local UNKNOWN, FORFEITED = 0, 3
   local ENVOY, UNVERIFIED = 1, 2
-  local settled_ids = make_settled_ids()
-  local hash, lone = make_reservation_hash(settled_ids), make_lone_steps(settled_ids)
+  local heads, settled_ids = make_heads(), make_settled_ids()
+  local hash, lone = make_reservation_hash(heads, settled_ids), make_lone_steps(heads, settled_ids)
   local change_slots, entry_of, was_settled = hash.change_slots, hash.entry_of, hash.was_settled
   local JUST_SETTLED = hash.JUST_SETTLED
   local meter = { open = hash.open, save = hash.save }
@@ -100,18 +100,24 @@ meters[IN_FLIGHT] = function()
   -- settle or a renewal the estimate and the time of reserving.
   function meter.change(c, l, check, is_charged)
     local action, number = check.action, check.id_number
-    if action == CLEAR then
-      hash.clear(c)
+    -- The two usual cases come first, since each comparison takes time.
+    if number and is_charged then
       c.limit = l
+      present(c, l, check, true)
+      return OPEN
+    elseif number and action == SETTLE then
+      c.limit = l
+      return settle(c, l, number, check.presenter)
+    elseif action == CLEAR then
+      c.limit = l
+      hash.clear(c)
       return UNKNOWN
     end
     if not number or action == NEVER or action == REFUND then return UNKNOWN end
     c.limit = l
-    if action == SETTLE then return settle(c, l, number, check.presenter) end
     if action == RENEW then return renew(c, l, number) end
-    if action == UNDO then withdraw(c, l, check) else present(c, l, check, is_charged) end
-    if action == UNDO or action == REFUSE then return UNKNOWN end
-    return is_charged and OPEN or ENDED
+    if action == UNDO then withdraw(c, l, check) else present(c, l, check, false) end
+    return action < NEVER and ENDED or UNKNOWN
   end
 
   -- Applies a call that is one reserve or one settle, if lone_reservation.lua can. It returns the slots that are

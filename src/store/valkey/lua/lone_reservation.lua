@@ -1,7 +1,7 @@
 -- A shorter way to apply the usual reserve and the usual settle, for a call that has no other check. A counter pays
 -- off only when several of a batch's calls share it, so these steps open none, and write at once. In any other case,
 -- or if the store refuses the write, they change nothing and return nothing.
-local function make_lone_steps(settled_ids)
+local function make_lone_steps(heads, settled_ids)
   local EMPTY_HEAD = pack(HEAD, HEAD_VERSION, 0, 0, 0, 0, 0)
   local try = redis.pcall
   local lone = {}
@@ -9,17 +9,17 @@ local function make_lone_steps(settled_ids)
   -- The head with one ID and its slot added or removed, the slots that are then taken, and the key's expiry if that
   -- changes. It returns nothing if slots have timed out, or if a search for forgotten IDs is due.
   local function changed_head(head, l, deadline, change)
-    if not is_head(head) then return end
+    if not heads.is_valid(head) then return end
     local _, used, ids, added, cursor, expires, position = unpack_bytes(HEAD, head)
     local list = string.sub(head, position)
     if list ~= '' and unpack_bytes('<I7', list) <= now then return end
-    local slots, before, after = find_slots(list, deadline)
+    local slots, before, after = heads.find_slots(list, deadline)
     slots, used, ids = slots + change, used + change, ids + change
-    added = added_since_search(added, change, ids, used)
+    added = heads.added_since_search(added, change, ids, used)
     if slots < 0 or ids < 0 or added >= SEARCH_EVERY then return end
-    local new_expires = expiry_for(l, deadline, expires)
+    local new_expires = heads.expiry_for(l, deadline, expires)
     head = pack(HEAD, HEAD_VERSION, used, ids, added, cursor, new_expires)
-      .. with_slots(list, deadline, slots, before, after)
+      .. heads.with_slots(list, deadline, slots, before, after)
     return head, used, new_expires ~= expires and new_expires
   end
 

@@ -8,8 +8,10 @@ local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, REFERENCE_WINDOW,
 local STOP_INCREMENT, WITH_THE_CALL, NEVER = 2, 4, 5
 local REFUND, UNDO, CLEAR, REFUSE, SETTLE, RENEW = 6, 7, 8, 9, 10, 11
 
--- For each algorithm, a function that makes its meter. A batch pays only for those that it uses.
-local meters = {}
+-- For each algorithm, a function that makes its meter. Even defining one takes time, so only those that the batch
+-- uses are defined.
+local meters, is_used = {}, {}
+for index = 1, #limits do is_used[limits[index].algorithm] = true end
 
 -- Stops the evaluation, which general.lua then starts again without this key.
 local found_malformed

@@ -8,7 +8,7 @@
 local ENTRY, ENTRY_BYTES = '<BBI5I7I7', 21
 local ENDED, OPEN, REPEATED = 1, 2, 3
 
-local function make_reservation_hash(settled_ids)
+local function make_reservation_hash(heads, settled_ids)
   local MAX_ENDED = 10000
   -- An ID with this entry is stored by settled_ids.lua, and has no field of its own.
   local JUST_SETTLED = pack(ENTRY, ENDED, 0, 0, 0, now)
@@ -43,7 +43,7 @@ local function make_reservation_hash(settled_ids)
       fields = fields, entries = entries, changed = {}, newest = entries[#fields], limit = false, projected = false,
     }
     if not head then return c end
-    if not is_head(head) then malformed(key) end
+    if not heads.is_valid(head) then malformed(key) end
     local _, position
     _, c.used, c.ids, c.added, c.cursor, c.expires, position = unpack_bytes(HEAD, head)
     while position < #head do
@@ -65,7 +65,7 @@ local function make_reservation_hash(settled_ids)
   -- Takes a slot that is freed at `deadline` if `change` is 1, and frees one if it is -1.
   function hash.change_slots(c, deadline, change)
     local changed = c.changed_slots
-    local slots = (changed[deadline] or find_slots(c.slots, deadline)) + change
+    local slots = (changed[deadline] or heads.find_slots(c.slots, deadline)) + change
     if slots >= 0 then changed[deadline], c.used = slots, c.used + change end
   end
 
@@ -126,7 +126,7 @@ local function make_reservation_hash(settled_ids)
     end
     if settled_count > 0 then settled_ids.add(c, l, settled, writes, deletes) end
     c.ids = math.max(c.ids + growth, 0)
-    c.added = added_since_search(c.added, growth, c.ids, c.used)
+    c.added = heads.added_since_search(c.added, growth, c.ids, c.used)
     return writes, deletes
   end
 
@@ -135,12 +135,12 @@ local function make_reservation_hash(settled_ids)
     if not (next(c.changed) or next(c.changed_slots) or c.has_timed_out) then return end
     local last_deadline = now
     for deadline, slots in pairs(c.changed_slots) do
-      local _, before, after = find_slots(c.slots, deadline)
-      c.slots = with_slots(c.slots, deadline, slots, before, after)
+      local _, before, after = heads.find_slots(c.slots, deadline)
+      c.slots = heads.with_slots(c.slots, deadline, slots, before, after)
       if deadline > last_deadline then last_deadline = deadline end
     end
     local old_expires = c.expires
-    c.expires = expiry_for(l, last_deadline, c.expires)
+    c.expires = heads.expiry_for(l, last_deadline, c.expires)
 
     local writes, deletes = commands_for_ids(c, l)
     writes[4] = head_of(c)

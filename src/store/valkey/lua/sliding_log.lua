@@ -4,7 +4,7 @@
 --
 -- Entries are read only when needed, into c[index], from 0. Those from c.first up to c.length are
 -- live; the list holds c.stored of them, and those from c.unchanged on are to be written.
-meters[SLIDING_LOG] = function()
+meters[SLIDING_LOG] = is_used[SLIDING_LOG] and function()
   local WRAP, MAX_ENTRY_HITS, SLACK = 2 ^ 50, 2 ^ 32, 128
   local meter = {}
 

@@ -1,6 +1,6 @@
 
 -- Stored: the window's start (7 bytes), its count (5) and the previous window's (5), little-endian.
-meters[SLIDING_WINDOW] = function()
+meters[SLIDING_WINDOW] = is_used[SLIDING_WINDOW] and function()
   local meter = {}
 
   local function weigh(previous, start, window)

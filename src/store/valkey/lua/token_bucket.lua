@@ -1,7 +1,7 @@
 
 -- Stored: the time of the last refill (7 bytes), tokens spent (5) and the next token's progress (7),
 -- little-endian.
-meters[TOKEN_BUCKET] = function()
+meters[TOKEN_BUCKET] = is_used[TOKEN_BUCKET] and function()
   local meter = {}
 
   local function fill(c, tokens, progress)
