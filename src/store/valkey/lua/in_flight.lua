@@ -117,7 +117,7 @@ meters[IN_FLIGHT] = is_used[IN_FLIGHT] and function()
     c.limit = l
     if action == RENEW then return renew(c, l, number) end
     if action == UNDO then withdraw(c, l, check) else present(c, l, check, false) end
-    return action < NEVER and ENDED or UNKNOWN
+    return (action == UNDO or action == REFUSE) and UNKNOWN or ENDED
   end
 
   -- Applies a call that is one reserve or one settle, if lone_reservation.lua can. It returns the slots that are
