@@ -1,5 +1,5 @@
 
-meters[FIXED_WINDOW] = is_used[FIXED_WINDOW] and function()
+meters[FIXED_WINDOW] = (is_used[FIXED_WINDOW] or is_used[REFERENCE_WINDOW]) and function()
   local meter = {}
 
   function meter.open(key, stored, l)
