@@ -21,6 +21,12 @@ pub enum Cause {
     Rejected,
 }
 
+impl Failure {
+    pub fn late() -> Self {
+        Cause::Timeout.because("the store did not answer in time")
+    }
+}
+
 impl Cause {
     pub const ALL: [Self; 4] = [Self::Down, Self::Timeout, Self::Overloaded, Self::Rejected];
 

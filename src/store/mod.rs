@@ -173,6 +173,14 @@ impl Store {
         Ok(readings)
     }
 
+    /// When a call that starts now stops waiting. The memory store never makes one wait.
+    pub fn deadline_within(&self, given: Option<Instant>) -> Option<Instant> {
+        match self {
+            Self::Memory(_) => None,
+            Self::Shared(shared) => Some(shared.deadline_within(given)),
+        }
+    }
+
     /// Counts and logs a failure of the store that came after a call's checks were answered.
     pub fn report_failure(&self, failure: &Failure, policy: FailurePolicy) {
         if let Self::Shared(shared) = self {

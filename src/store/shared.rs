@@ -88,6 +88,12 @@ impl<B: Backend> SharedStore<B> {
         &self.clock
     }
 
+    /// When a call that starts now stops waiting for the store, if its caller has not given up before.
+    pub fn deadline_within(&self, given: Option<Instant>) -> Instant {
+        let own = Instant::now() + self.timeout;
+        given.map_or(own, |given| given.min(own))
+    }
+
     pub async fn apply(
         self: &Arc<Self>,
         checks: Arc<[Check]>,
@@ -102,10 +108,9 @@ impl<B: Backend> SharedStore<B> {
         } else {
             None
         };
-        let own_deadline = Instant::now() + self.timeout;
         let mut timing = Timing {
             now: self.clock.now(),
-            deadline: deadline.map_or(own_deadline, |given| given.min(own_deadline)),
+            deadline: self.deadline_within(deadline),
             on_hang_up: OnHangUp::Nothing,
         };
         let version = self.refusals.version(&checks);

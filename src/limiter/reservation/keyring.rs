@@ -8,7 +8,7 @@ use ahash::AHashMap;
 use parking_lot::RwLock;
 use ring::rand::SystemRandom;
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::sleep;
 
 use crate::store::valkey::{SignerId, SigningKey, Valkey};
 use crate::store::{Cause, Failure, Store};
@@ -125,16 +125,10 @@ impl Keyring {
         });
     }
 
-    /// Waits for the first attempt to publish, for as long as a call may wait for the store.
-    pub async fn first_publication(&self, deadline: Option<Instant>) {
-        if let (Some(valkey), Some(has_tried)) = (&self.valkey, self.has_tried.get())
-            && !*has_tried.borrow()
-        {
-            let _ = timeout_at(
-                valkey.deadline_within(deadline),
-                has_tried.clone().wait_for(|&tried| tried),
-            )
-            .await;
+    /// Waits until the first attempt to publish has ended, if one has started.
+    pub async fn first_publication(&self) {
+        if let Some(has_tried) = self.has_tried.get() {
+            let _ = has_tried.clone().wait_for(|&tried| tried).await;
         }
     }
 }

@@ -7,7 +7,7 @@ mod unverified;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use self::keyring::Authenticity;
 pub(super) use self::keyring::Keyring;
@@ -67,8 +67,10 @@ impl Limiter {
     pub async fn share_signing_key(&self, decision: &Decision, deadline: Option<Instant>) {
         self.keyring.start_publishing();
         // The store can vouch for a reservation that it holds, and a wait would give its caller time to hang up on it.
-        if decision.reservations().next().is_none() {
-            self.keyring.first_publication(deadline).await;
+        if decision.reservations().next().is_none()
+            && let Some(deadline) = self.store.deadline_within(deadline)
+        {
+            let _ = timeout_at(deadline, self.keyring.first_publication()).await;
         }
     }
 
@@ -84,11 +86,7 @@ impl Limiter {
             return self.settle_unverified(reservation, cost, deadline).await;
         }
         let stand_ins = reservation.stand_ins();
-        let call = reservation.call(&stand_ins, |id| Cost::Settle {
-            id,
-            cost,
-            presenter,
-        });
+        let call = reservation.settling_call(&stand_ins, cost, presenter);
         Ok(Settled::of(&self.decide(&call, deadline).await?))
     }
 

@@ -6,7 +6,7 @@ use prost::Message;
 use ring::rand::{SecureRandom, SystemRandom};
 
 use super::keyring::{Authenticity, Keyring, Signature};
-use crate::algorithm::ReservationId;
+use crate::algorithm::{Presenter, ReservationId};
 use crate::bounds::{MAX_DESCRIPTORS, MAX_ENTRIES};
 use crate::limiter::call::StandIn;
 use crate::limiter::naming::CountedEntries;
@@ -166,6 +166,19 @@ impl Reservation {
             })
         };
         self.content.descriptors.iter().map(stand_in).collect()
+    }
+
+    pub(super) fn settling_call<'a>(
+        &'a self,
+        stand_ins: &'a [Option<StandIn>],
+        cost: Option<u64>,
+        presenter: Presenter,
+    ) -> Call<'a> {
+        self.call(stand_ins, |id| Cost::Settle {
+            id,
+            cost,
+            presenter,
+        })
     }
 
     pub(super) fn call<'a>(

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 use super::{Reservation, Settled, is_unknown};
 use crate::algorithm::{Presenter, Standing};
 use crate::limiter::plan::{Plan, Purpose};
-use crate::limiter::{Call, Cost, Decision, Error, Invalid, LimitStatus, Limiter, ledger};
-use crate::store::{AnsweredBy, Cause, Failure};
+use crate::limiter::{Call, Decision, Error, Invalid, LimitStatus, Limiter, ledger};
+use crate::store::{AnsweredBy, Failure};
 
 const UNANSWERED: Settled = Settled {
     standing: Standing::Unknown,
@@ -28,14 +28,8 @@ impl Limiter {
         let (limiter, reservation) = (self.clone(), reservation.clone());
         let work = async move {
             let (start, stand_ins) = (Instant::now(), reservation.stand_ins());
-            let [unverified, verified] =
-                [Presenter::Unverified, Presenter::Direct].map(|presenter| {
-                    reservation.call(&stand_ins, |id| Cost::Settle {
-                        id,
-                        cost,
-                        presenter,
-                    })
-                });
+            let unverified = reservation.settling_call(&stand_ins, cost, Presenter::Unverified);
+            let verified = reservation.settling_call(&stand_ins, cost, Presenter::Direct);
             let mut decided = limiter.ask(&unverified, Purpose::Decide, deadline).await;
             if let Ok(decision) = &mut decided
                 && let Err(error) = limiter
@@ -48,7 +42,7 @@ impl Limiter {
             decided.map(|decision| Settled::of(&decision))
         };
         self.store
-            .finish(self.wait_for_key_until(deadline), work)
+            .finish(self.store.deadline_within(deadline), work)
             .await
             .unwrap_or(Ok(UNANSWERED))
     }
@@ -65,9 +59,9 @@ impl Limiter {
         let work = async move { limiter.confirm(&reservation, is_known).await };
         let confirmed = self
             .store
-            .finish(self.wait_for_key_until(deadline), work)
+            .finish(self.store.deadline_within(deadline), work)
             .await;
-        confirmed.ok_or_else(|| Cause::Timeout.because("the store did not answer in time"))?
+        confirmed.ok_or_else(Failure::late)?
     }
 
     /// An unverified settle, whose outcome is `first`, charges nothing for an unknown ID. If the reservation turns out
@@ -104,10 +98,8 @@ impl Limiter {
     ) -> Result<(), Error> {
         let signature = *reservation.signature();
         if is_known {
-            if self.store.valkey().is_some() {
-                let limiter = self.clone();
-                tokio::spawn(async move { limiter.keyring.fetch_key(&signature).await });
-            }
+            let limiter = self.clone();
+            tokio::spawn(async move { limiter.keyring.fetch_key(&signature).await });
             return Ok(());
         }
         self.keyring.fetch_key(&signature).await?;
@@ -115,12 +107,6 @@ impl Limiter {
             Presenter::Unverified => Err(Invalid::ReservationSigner.into()),
             _ => Ok(()),
         }
-    }
-
-    /// A fetch may take longer than a call is allowed to wait for the store.
-    fn wait_for_key_until(&self, deadline: Option<Instant>) -> Option<Instant> {
-        let valkey = self.store.valkey();
-        valkey.map(|valkey| valkey.deadline_within(deadline))
     }
 
     /// Tells the metrics, the log and the ledgers of a settle that could not be verified.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::reservations::with_id;
 use super::servers::{Signal, VALKEY, eventually};
 use super::*;
-use crate::algorithm::{Presentation, Presenter, ReservationId};
 
 /// Valkey applies the call only once its caller has gone.
 async fn hang_up_once_sent(rig: &Rig, call: &[Check]) {
@@ -37,14 +37,7 @@ async fn a_call_of_one_step_gives_back_only_its_conditional_takes() {
 async fn a_reserve_frees_its_slot() {
     let rig = Rig::on(VALKEY).await;
     let slots = hit("ann", limit(Algorithm::InFlight, 5, MINUTE));
-    let reserve = |id| Check {
-        reservation: Some(Arc::new(Presentation {
-            id: ReservationId([id; 12]),
-            estimate: 0,
-            presenter: Presenter::Direct,
-        })),
-        ..slots.charge(Charge::WithTheCall)
-    };
+    let reserve = |id| with_id(&slots.charge(Charge::WithTheCall), id);
     rig.read(&reserve(1)).await;
     hang_up_once_sent(&rig, &[reserve(2)]).await;
     eventually("the undo", async || rig.used(&slots).await == 1).await;

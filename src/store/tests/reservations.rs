@@ -110,7 +110,7 @@ async fn random_calls_for_several_clients_and_many_ids_are_answered_as_memory_do
     }
 }
 
-fn with_id(check: &Check, id: u32) -> Check {
+pub(super) fn with_id(check: &Check, id: u32) -> Check {
     let given = Presentation {
         id: ReservationId::of(&id.to_le_bytes()),
         estimate: 1,

@@ -202,12 +202,6 @@ impl Valkey {
         self.topology.health()
     }
 
-    /// When a call that starts now stops waiting for this store, if its caller has not given up before.
-    pub fn deadline_within(&self, given: Option<Instant>) -> Instant {
-        let own = Instant::now() + self.context.timeout;
-        given.map_or(own, |given| given.min(own))
-    }
-
     fn slot(&self, check: &Check, now: Micros) -> u16 {
         if self.context.is_cluster() {
             keys::slot(&self.context.settings.key_prefix, check, now)
@@ -285,8 +279,6 @@ impl Backend for Valkey {
                 sleep(Duration::from_millis(1)).await;
             }
         }
-        Err(Unanswered::Failed(
-            Cause::Timeout.because("the store did not answer in time"),
-        ))
+        Err(Unanswered::Failed(Failure::late()))
     }
 }

@@ -352,7 +352,7 @@ async fn a_lost_reservation_is_charged_on_another_replica_after_its_caller_has_h
         .await
         .unwrap();
     one.keyring.start_publishing();
-    one.keyring.first_publication(None).await;
+    one.keyring.first_publication().await;
     one.reset(&call([hits("t=a", 0)]), None).await.unwrap();
 
     assert!(
