@@ -1,8 +1,8 @@
 FROM rust:1.95-trixie AS build
 WORKDIR /src
 COPY . .
+# No cache of target: every checkout would share it, and Cargo, which goes by modification times, could ship another's binary.
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
-    --mount=type=cache,target=/src/target,sharing=locked \
     cargo build --release --locked --bin headgate \
     && install -D target/release/headgate /out/headgate \
     && ln -s headgate /out/ratelimit
@@ -14,5 +14,5 @@ COPY LICENSE /usr/share/doc/headgate/LICENSE
 # By number, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532
 EXPOSE 8080 8081
-# Not ENTRYPOINT, which would turn a Compose file's `command: /bin/ratelimit` into an argument.
-CMD ["/bin/headgate"]
+# As in the image of envoyproxy/ratelimit. Under this name, an argument such as a repeated /bin/ratelimit is ignored.
+ENTRYPOINT ["/bin/ratelimit"]

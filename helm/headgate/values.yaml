@@ -14,6 +14,7 @@ image:
 replicas: 1
 
 # Rule files by name, each a mapping or its text. Changes apply without a restart.
+# In a mapping, quote text that looks like a number or a flag, such as "404" or "NO".
 #   api.yaml:
 #     domain: api
 #     descriptors:
@@ -21,13 +22,16 @@ replicas: 1
 rules: {}
 # Or a ConfigMap of your own, with one rule file a key.
 existingRulesConfigMap: ""
-# The names of more ConfigMaps of rule files, one for each team. With any, a bad file holds back only its own domain.
+# More ConfigMaps of rule files, one for each team, with the domains that only it may name. `*` is any text.
+# With any, a team's bad file costs no other team anything.
+#   - {name: shop-rules, domains: [shop, "shop-*"]}
 teamRulesConfigMaps: []
-# Entries that set Headgate's own fields on rules that something else writes.
+# Entries that set Headgate's own fields on rules that something else writes, or the text of an overlay file.
 overlay: []
 
 store:
   # Such as valkey://host:6379 or valkey-cluster://a:6379,b:6379. Empty means the Valkey below, or else memory.
+  # It must not hold a password. Rules with `client_keys` or `ledger` are refused on memory.
   url: ""
   passwordSecret: {name: "", key: password}
   # The answer while the store gives none: error, allow, deny or local.
@@ -38,15 +42,16 @@ store:
     # Also present that Secret's tls.crt and tls.key.
     clientCertificate: false
 
-# One Valkey, with no replica. It demands store.passwordSecret, if set, and its image must then have `sh`.
+# One Valkey, with no replica. A network policy lets only Headgate reach it.
+# It demands store.passwordSecret, if set, and its image must then have `sh`.
 valkey:
   enabled: false
   image: valkey/valkey:9
   # When it is full, calls get store.onFailure. Keep this well under the memory limit.
   maxMemory: 256mb
-  # Without a volume, a restart forgets every count and client record.
+  # Without a volume, a restart forgets every count, and rules with `client_keys` or `ledger` are refused.
   persistence:
-    enabled: false
+    enabled: true
     size: 2Gi
     # Empty means the cluster's default.
     storageClass: ""
@@ -109,6 +114,7 @@ podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
 
+# For Headgate's own ports.
 networkPolicy:
   enabled: false
   # NetworkPolicy peers that may call Headgate. The default is the release's namespace.
@@ -141,12 +147,18 @@ podSecurityContext:
   runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
 
-# These four are for Headgate's pod, and not for Valkey's.
+# These five are for Headgate's pod, and not for Valkey's.
 serviceAccountName: ""
 sidecars: []
 extraVolumes: []
 extraVolumeMounts: []
+# One without a labelSelector spreads this release's pods.
+#   - {maxSkew: 1, topologyKey: topology.kubernetes.io/zone, whenUnsatisfiable: ScheduleAnyway}
+topologySpreadConstraints: []
 
+# Takes the place of "headgate" in the objects' names and in the label app.kubernetes.io/name.
+nameOverride: ""
+# The whole of the name that the objects' names start with.
 fullnameOverride: ""
 podAnnotations: {}
 podLabels: {}

@@ -3,12 +3,17 @@
 which is empty if `a` is absent.
 */}}
 
+{{- define "headgate.appName" -}}
+{{ .Values.nameOverride | default "headgate" }}
+{{- end }}
+
 {{/*
 A Service's name must start with a letter and have no dot, which a release's name need not.
 54 characters leave room for the longest suffix, "-headless".
 */}}
 {{- define "headgate.name" -}}
-{{- $name := ternary .Release.Name (printf "%s-headgate" .Release.Name) (contains "headgate" .Release.Name) -}}
+{{- $app := include "headgate.appName" . -}}
+{{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name $app) (contains $app .Release.Name) -}}
 {{- $name = .Values.fullnameOverride | default $name | replace "." "-" -}}
 {{- if regexMatch "^[0-9]" $name -}}
   {{- $name = printf "headgate-%s" $name -}}
@@ -23,7 +28,7 @@ A Service's name must start with a letter and have no dot, which a release's nam
 
 {{/* Takes (list ROOT COMPONENT). */}}
 {{- define "headgate.selector" -}}
-app.kubernetes.io/name: headgate
+app.kubernetes.io/name: {{ include "headgate.appName" (first .) | quote }}
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
@@ -60,6 +65,11 @@ valkey://{{ include "headgate.name" . }}-valkey:6379
 {{- end -}}
 {{- end }}
 
+{{/* Says "true" unless the volume is turned off, so that values which do not mention it get one. */}}
+{{- define "headgate.valkeyHasVolume" -}}
+{{- if dig "persistence" "enabled" true .Values.valkey }}true{{ end }}
+{{- end }}
+
 {{- define "headgate.metricsAddress" -}}
 {{ (.Values.env).PROMETHEUS_ADDR | default ":9090" }}
 {{- end }}
@@ -86,6 +96,11 @@ HEADGATE_ON_STORE_FAILURE: {{ .Values.store.onFailure }}
 HEADGATE_LOCAL_REPLICAS: {{ ternary .Values.autoscaling.minReplicas .Values.replicas .Values.autoscaling.enabled | max 1 }}
 HEADGATE_DRAIN_DELAY: {{ int .Values.drain.delaySeconds }}s
 HEADGATE_DRAIN_TIMEOUT: {{ int .Values.drain.timeoutSeconds }}s
+{{- if .Values.teamRulesConfigMaps }}
+{{- with include "headgate.domainOwners" . }}
+HEADGATE_DOMAIN_OWNERS: {{ quote . }}
+{{- end }}
+{{- end }}
 {{- if .Values.overlay }}
 HEADGATE_OVERLAY: /etc/headgate/overlay/overlay.yaml
 {{- end }}
@@ -137,11 +152,11 @@ A folder of rules has its ConfigMap's name, so that a message about a file says 
 rules:
   folder: rules/{{ include "headgate.rulesConfigMap" . }}
   configMap: {name: {{ include "headgate.rulesConfigMap" . | quote }}}
-{{- range $index, $name := .Values.teamRulesConfigMaps }}
+{{- range $index, $team := .Values.teamRulesConfigMaps }}
 team-rules-{{ $index }}:
-  folder: rules/{{ $name }}
+  folder: rules/{{ $team.name }}
   {{- /* Optional, so that one team's missing ConfigMap does not stop a pod from starting. */}}
-  configMap: {name: {{ quote $name }}, optional: true}
+  configMap: {name: {{ quote $team.name }}, optional: true}
 {{- end }}
 {{- if or .Values.callers .Values.existingCallersConfigMap }}
 callers:
@@ -184,6 +199,26 @@ repeated. Under server-side apply that can stop once the autoscaler owns the fie
   {{- end }}
   {{- if $helmSetsReplicas }}{{ .spec.replicas }}{{ end }}
 {{- end }}
+{{- end }}
+
+{{/*
+Says "true" if a new pod would not share its counts with a running one, so that side by side each would allow a whole
+limit. That is so in memory, and when the store or the names of its keys change.
+*/}}
+{{- define "headgate.podsWouldCountApart" -}}
+{{- $store := include "headgate.store" . }}
+{{- $isApart := eq $store "memory" }}
+{{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "headgate.name" .) }}
+  {{- $new := merge (dict "HEADGATE_STORE" $store) ($.Values.env | default dict) }}
+  {{- $running := dict }}
+  {{- range (first .spec.template.spec.containers).env }}
+    {{- $_ := set $running .name (.value | default "") }}
+  {{- end }}
+  {{- range list "HEADGATE_STORE" "HEADGATE_KEY_FORMAT" "CACHE_KEY_PREFIX" }}
+    {{- $isApart = or $isApart (ne (get $new . | toString) (get $running .)) }}
+  {{- end }}
+{{- end }}
+{{- if $isApart }}true{{ end }}
 {{- end }}
 
 {{/* The fields of a pod that Headgate and Valkey share. */}}

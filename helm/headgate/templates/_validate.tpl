@@ -1,5 +1,9 @@
 {{/* Refuses values that are valid one by one but not together. */}}
 {{- define "headgate.validate" -}}
+{{- include "headgate.validateText" . }}
+{{- include "headgate.validateTeams" . }}
+{{- include "headgate.validateStoreUrl" . }}
+{{- include "headgate.validateKeeping" . }}
 {{- $store := include "headgate.store" . }}
 {{- $most := ternary .Values.autoscaling.maxReplicas .Values.replicas .Values.autoscaling.enabled | int }}
 {{- if and (eq $store "memory") (gt $most 1) }}
@@ -7,9 +11,6 @@
 {{- end }}
 {{- if and .Values.valkey.enabled .Values.store.url }}
   {{- fail "set store.url or valkey.enabled, not both" }}
-{{- end }}
-{{- if regexMatch "://[^/@]*:.*@" $store }}
-  {{- fail "store.url holds a password: put it in a Secret, and name that in store.passwordSecret" }}
 {{- end }}
 {{- if and .Values.store.tls.secret (not (regexMatch "^(rediss|valkeys)" $store)) }}
   {{- fail "store.tls.secret needs a store.url that uses TLS, such as rediss://host:6379" }}
@@ -26,14 +27,11 @@
 {{- if and .Values.callers .Values.existingCallersConfigMap }}
   {{- fail "set callers or existingCallersConfigMap, not both" }}
 {{- end }}
-{{- if and (.Values.valkey.persistence).enabled (not .Values.valkey.enabled) }}
-  {{- fail "valkey.persistence.enabled needs valkey.enabled" }}
+{{- if and (.Values.valkey.persistence).existingClaim (not .Values.valkey.enabled) }}
+  {{- fail "valkey.persistence.existingClaim needs valkey.enabled" }}
 {{- end }}
-{{- if and (.Values.valkey.persistence).existingClaim (not (.Values.valkey.persistence).enabled) }}
+{{- if and (.Values.valkey.persistence).existingClaim (not (include "headgate.valkeyHasVolume" .)) }}
   {{- fail "valkey.persistence.existingClaim needs valkey.persistence.enabled" }}
-{{- end }}
-{{- if has (include "headgate.rulesConfigMap" .) .Values.teamRulesConfigMaps }}
-  {{- fail (printf "%s holds the release's own rules: remove it from teamRulesConfigMaps" (include "headgate.rulesConfigMap" .)) }}
 {{- end }}
 {{- if and (.Values.prometheusRule).enabled (not .Values.serviceMonitor.enabled) (not (.Values.prometheusRule).selector) }}
   {{- fail "prometheusRule needs serviceMonitor.enabled, or a prometheusRule.selector that finds the metrics" }}
@@ -47,6 +45,75 @@
 {{- range $name, $_ := include "headgate.env" . | fromYaml }}
   {{- if hasKey $.Values.env $name }}
     {{- fail (printf "env.%s is set by the chart: remove it, and see values.yaml" $name) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "headgate.validateText" -}}
+{{- range $name, $file := .Values.rules }}
+  {{- include "headgate.refuseRewrittenText" (list $file (printf "rules.%s" $name) "") }}
+{{- end }}
+{{- range $name := list "overlay" "callers" "teamRulesConfigMaps" }}
+  {{- include "headgate.refuseRewrittenText" (list (get $.Values $name) $name "") }}
+{{- end }}
+{{- /* Most settings are numbers or flags. These are the ones whose text could look like either. */}}
+{{- range $name, $value := .Values.env }}
+  {{- if regexMatch "_(PREFIX|NAME|NAMESPACE|ID|AUTH|HEADER|SAN|HOST)$" $name }}
+    {{- include "headgate.refuseRewrittenText" (list $value (printf "env.%s" $name) "value") }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "headgate.validateTeams" -}}
+{{- $names := list }}
+{{- range .Values.teamRulesConfigMaps }}
+  {{- if kindIs "string" . }}
+    {{- fail (printf "teamRulesConfigMaps must say which domains %s owns: write {name: %s, domains: [%s]}" . . (trimSuffix "-rules" .)) }}
+  {{- end }}
+  {{- if eq .name (include "headgate.rulesConfigMap" $) }}
+    {{- fail (printf "%s holds the release's own rules: remove it from teamRulesConfigMaps" .name) }}
+  {{- end }}
+  {{- if has .name $names }}
+    {{- fail (printf "teamRulesConfigMaps has %s twice: give all its domains in one entry" .name) }}
+  {{- end }}
+  {{- $names = append $names .name }}
+{{- end }}
+{{- end }}
+
+{{/*
+Accepts only an address with no room for a password. This is not in the schema, whose messages would show the URL.
+A lone word before the `@` is the password to Headgate, unless a Secret gives one.
+*/}}
+{{- define "headgate.validateStoreUrl" -}}
+{{- $url := .Values.store.url | default "memory" }}
+{{- $login := printf `([^:@?#]*:%s@)?` (ternary "" "?" (empty .Values.store.passwordSecret.name)) }}
+{{- $host := `([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?` }}
+{{- $hosts := printf `%s%s(, *%s)*` $login $host $host }}
+{{- $address := printf `^(memory|(redis|valkey)s?((-cluster)?://%s|-sentinel://%s/[\w.%%-]+)(/[0-9]{0,3})?)$` $hosts $hosts }}
+{{- if or (not (regexMatch $address $url)) (regexMatch `(?i)%3a.*@` $url) }}
+  {{- fail "store.url holds a password, or something else that is no part of an address such as valkey://HOST:PORT/DB: put a password in a Secret, and name that in store.passwordSecret" }}
+{{- end }}
+{{- end }}
+
+{{/* Refuses client records and ledgers that a restart would forget. */}}
+{{- define "headgate.validateKeeping" -}}
+{{- $fix := "" }}
+{{- if eq (include "headgate.store" .) "memory" }}
+  {{- $fix = "set valkey.enabled, or the store.url of a Valkey" }}
+{{- else if and .Values.valkey.enabled (not (include "headgate.valkeyHasVolume" .)) }}
+  {{- $fix = "set valkey.persistence.enabled" }}
+{{- end }}
+{{- if $fix }}
+  {{- $files := dict "overlay" (.Values.overlay | default list) }}
+  {{- range $name, $file := .Values.rules }}
+    {{- $_ := set $files (printf "rules.%s" $name) $file }}
+  {{- end }}
+  {{- range $path, $file := $files }}
+    {{- $found := dict }}
+    {{- include "headgate.readRules" (list $file $found) }}
+    {{- with $found.keeps }}
+      {{- fail (printf "%s has `%s`, and a restart would forget what that keeps: %s" $path . $fix) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- end }}

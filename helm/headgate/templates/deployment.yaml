@@ -14,7 +14,12 @@ spec:
   {{- end }}
   {{- end }}
   strategy:
+    {{- if include "headgate.podsWouldCountApart" . }}
+    type: Recreate
+    {{- else }}
+    type: RollingUpdate
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "headgate.selector" (list . "server") | nindent 6 }}
@@ -41,6 +46,8 @@ spec:
         - name: headgate
           image: {{ include "headgate.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
+          # The image's own entry point is /bin/ratelimit, which takes the defaults of envoyproxy/ratelimit.
+          command: [/bin/headgate]
           env:
             {{- $env := include "headgate.defaultEnv" . | fromYaml }}
             {{- range $name, $value := merge (include "headgate.env" . | fromYaml) .Values.env }}
@@ -109,4 +116,11 @@ spec:
                   matchLabels:
                     {{- include "headgate.selector" (list . "server") | nindent 20 }}
         {{- end }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        {{- range . }}
+        {{- $defaults := dict "labelSelector" (dict "matchLabels" (include "headgate.selector" (list $ "server") | fromYaml)) }}
+        - {{ ternary . (merge $defaults .) (hasKey . "labelSelector") | toJson }}
+        {{- end }}
+      {{- end }}
       {{- include "headgate.placement" . | nindent 6 }}

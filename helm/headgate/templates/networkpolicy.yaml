@@ -18,6 +18,8 @@ spec:
         {{- .Values.networkPolicy.metricsFrom | default .Values.networkPolicy.from | toYaml | nindent 8 }}
       ports:
         - port: {{ include "headgate.metricsPort" . }}
+{{- end }}
+{{- /* Whoever reaches Valkey can change any count or record, so this one is not optional. */}}
 {{- if .Values.valkey.enabled }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -36,5 +38,4 @@ spec:
               {{- include "headgate.selector" (list . "server") | nindent 14 }}
       ports:
         - port: 6379
-{{- end }}
 {{- end }}

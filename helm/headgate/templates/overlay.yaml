@@ -5,5 +5,5 @@ metadata:
   {{- include "headgate.metadata" (list . "server" "-overlay") | nindent 2 }}
 data:
   overlay.yaml: |
-    {{- dict "overlay" .Values.overlay | toYaml | nindent 4 }}
+    {{- ternary .Values.overlay (dict "overlay" .Values.overlay | toYaml) (kindIs "string" .Values.overlay) | nindent 4 }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- if .Values.valkey.enabled -}}
 {{- $persistence := .Values.valkey.persistence | default dict -}}
+{{- $hasVolume := include "headgate.valkeyHasVolume" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -21,7 +22,7 @@ spec:
       enableServiceLinks: false
       securityContext:
         {{- $context := deepCopy (.Values.podSecurityContext | default dict) }}
-        {{- if and $persistence.enabled $context.runAsGroup }}
+        {{- if and $hasVolume $context.runAsGroup }}
           {{- /* A new volume belongs to root, and fsGroup lets Valkey write to it. */}}
           {{- $context = merge $context (dict "fsGroup" $context.runAsGroup) }}
         {{- end }}
@@ -47,7 +48,7 @@ spec:
             --protected-mode, "no",
             --maxmemory, {{ quote .Values.valkey.maxMemory }},
             --maxmemory-policy, noeviction,
-            {{- if $persistence.enabled }}
+            {{- if $hasVolume }}
             --appendonly, "yes",
             --dir, /data,
             {{- end }}
@@ -67,7 +68,7 @@ spec:
             {{- toYaml .Values.valkey.resources | nindent 12 }}
           securityContext:
             {{- include "headgate.containerSecurityContext" . | nindent 12 }}
-      {{- if $persistence.enabled }}
+      {{- if $hasVolume }}
           volumeMounts:
             - {name: data, mountPath: /data}
       volumes:
@@ -86,7 +87,7 @@ spec:
     {{- include "headgate.selector" (list . "valkey") | nindent 4 }}
   ports:
     - {name: valkey, port: 6379, targetPort: valkey, appProtocol: tcp}
-{{- if and $persistence.enabled (not $persistence.existingClaim) }}
+{{- if and $hasVolume (not $persistence.existingClaim) }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -186,6 +186,7 @@ async fn the_chart_installs_and_upgrades_under_the_restricted_level() {
 
     every_pod_is_admitted(&cluster).await;
     turning_on_autoscaling_keeps_the_pods(&cluster).await;
+    pods_that_would_count_apart_never_run_side_by_side(&cluster).await;
 }
 
 async fn every_pod_is_admitted(cluster: &Cluster) {
@@ -229,4 +230,27 @@ async fn turning_on_autoscaling_keeps_the_pods(cluster: &Cluster) {
     assert_eq!(calls::send(scale).await.status, 200);
     cluster.install("headgate", &values);
     assert_eq!(cluster.replicas().await, 6);
+}
+
+async fn pods_that_would_count_apart_never_run_side_by_side(cluster: &Cluster) {
+    let (memory, shared) = (json!({"replicas": 1}), json!({"valkey": {"enabled": true}}));
+    let other = json!({"store": {"url": "valkey://other"}});
+    let prefixed = json!({"store": other["store"], "env": {"CACHE_KEY_PREFIX": "new"}});
+    for (values, strategy) in [
+        (&shared, "RollingUpdate"),
+        (&memory, "Recreate"),
+        (&memory, "Recreate"),
+        (&shared, "Recreate"),
+        (&shared, "RollingUpdate"),
+        (&other, "Recreate"),
+        (&prefixed, "Recreate"),
+        (&prefixed, "RollingUpdate"),
+    ] {
+        cluster.install("moving", values);
+        let deployment = cluster
+            .get(&format!("{DEPLOYMENTS}/moving-headgate"))
+            .await
+            .json();
+        assert_eq!(deployment["spec"]["strategy"]["type"], strategy);
+    }
 }

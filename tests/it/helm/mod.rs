@@ -3,8 +3,10 @@
 mod alerts;
 mod cluster;
 mod pods;
+mod rules;
 mod values;
 
+use std::fmt::Display;
 use std::fs;
 use std::process::{Command, Output};
 
@@ -13,14 +15,14 @@ use serde_json::{Value, json};
 use crate::support::certs::Authority;
 use crate::support::{PATIENCE, calls, repository};
 
-/// Runs Helm on the chart. It sees no cluster unless the arguments name one.
-fn helm(arguments: &[&str], values: &Value) -> Output {
+/// Runs Helm on the chart, with values in JSON or YAML. It sees no cluster unless the arguments name one.
+fn helm(arguments: &[&str], values: &impl Display) -> Output {
     let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("values.json"), values.to_string()).unwrap();
+    fs::write(folder.path().join("values.yaml"), values.to_string()).unwrap();
     Command::new("helm")
         .args(arguments)
         .arg(repository("helm/headgate"))
-        .args(["--values", "values.json"])
+        .args(["--values", "values.yaml"])
         .current_dir(&folder)
         .env_clear()
         .env("PATH", std::env::var_os("PATH").unwrap())
@@ -32,7 +34,7 @@ fn helm(arguments: &[&str], values: &Value) -> Output {
 
 /// Runs Helm, which must succeed, and returns what it prints.
 #[track_caller]
-fn helm_ok(arguments: &[&str], values: &Value) -> String {
+fn helm_ok(arguments: &[&str], values: &impl Display) -> String {
     let ran = helm(arguments, values);
     assert!(
         ran.status.success(),
@@ -42,10 +44,22 @@ fn helm_ok(arguments: &[&str], values: &Value) -> String {
     String::from_utf8(ran.stdout).unwrap()
 }
 
+/// Asserts that Helm refuses the values with a message that has all these texts, and returns the message.
+#[track_caller]
+fn assert_refused(values: &impl Display, texts: &[&str]) -> String {
+    let ran = helm(&["template", "headgate"], values);
+    let error = String::from_utf8(ran.stderr).unwrap();
+    assert!(
+        !ran.status.success() && texts.iter().all(|text| error.contains(text)),
+        "{values}: {error}"
+    );
+    error
+}
+
 struct Manifests(Vec<Value>);
 
 impl Manifests {
-    fn render(values: &Value) -> Self {
+    fn render(values: &impl Display) -> Self {
         let rendered = helm_ok(&["template", "headgate", "--namespace", "limits"], values);
         Self(serde_saphyr::from_multiple(&rendered).unwrap())
     }
@@ -74,7 +88,10 @@ fn everything() -> Value {
         "valkey": {"enabled": true, "persistence": {"enabled": true, "storageClass": "fast"}},
         "store": {"passwordSecret": {"name": "store"}},
         "existingRulesConfigMap": "mine",
-        "teamRulesConfigMaps": ["shop", format!("team.{}", "x".repeat(100))],
+        "teamRulesConfigMaps": [
+            {"name": "shop", "domains": ["shop"]},
+            {"name": format!("team.{}", "x".repeat(100)), "domains": ["x-*"]},
+        ],
         "overlay": [{"domain": "api", "on_store_failure": "local"}],
         "callers": [{"name": "envoy", "network": "10.0.0.0/8", "domains": ["*"], "may": ["check"]}],
         "adminTokenSecret": {"name": "admin"},
@@ -84,6 +101,7 @@ fn everything() -> Value {
         "sidecars": [{"name": "tunnel", "image": "tunnel:1"}],
         "extraVolumes": [{"name": "socket", "emptyDir": {}}],
         "extraVolumeMounts": [{"name": "socket", "mountPath": "/run/tunnel"}],
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}],
         "autoscaling": on, "networkPolicy": on, "serviceMonitor": on, "prometheusRule": on, "dashboard": on,
     })
 }

@@ -180,8 +180,9 @@ async fn callers_are_checked_over_tls_while_probes_and_scrapes_stay_open() {
 
 #[tokio::test]
 async fn one_teams_mistake_stops_neither_the_pod_nor_another_teams_change() {
-    let manifests =
-        Manifests::render(&json!({"teamRulesConfigMaps": ["shop", "search", "not-made-yet"]}));
+    let teams =
+        ["shop", "search", "not-made-yet"].map(|name| json!({"name": name, "domains": [name]}));
+    let manifests = Manifests::render(&json!({"teamRulesConfigMaps": teams}));
     let mine = json!({
         "shop": {"rules.yaml": rules("shop", 1).to_string()},
         "search": {"rules.yaml": "domain: search\ndescriptors: [{key: user, rate_limt: {}}]\n"},

@@ -1,8 +1,11 @@
 //! What the chart makes of its values.
 
+use std::fs;
+
 use serde_json::{Value, json};
 
-use super::{Manifests, everything, helm, items, named, text};
+use super::{Manifests, assert_refused, everything, helm, items, named, text};
+use crate::support::repository;
 
 #[test]
 fn strict_lint_passes() {
@@ -46,23 +49,24 @@ fn values_that_cannot_work_are_refused() {
             "needs httpTls.secret",
         ),
         (
-            json!({"valkey": {"persistence": {"enabled": true}}}),
+            json!({"valkey": {"persistence": {"existingClaim": "mine"}}}),
             "needs valkey.enabled",
         ),
         (
-            json!({"valkey": {"enabled": true, "persistence": {"existingClaim": "mine"}}}),
+            json!({"valkey": {"enabled": true, "persistence": {"enabled": false, "existingClaim": "mine"}}}),
             "needs valkey.persistence.enabled",
         ),
         (
-            json!({"teamRulesConfigMaps": ["../a"]}),
+            json!({"teamRulesConfigMaps": [{"name": "../a", "domains": ["a"]}]}),
             "teamRulesConfigMaps",
         ),
         (
-            json!({"teamRulesConfigMaps": ["a", "a"]}),
-            "teamRulesConfigMaps",
+            json!({"teamRulesConfigMaps": [{"name": "a", "domains": ["a"]}, {"name": "a", "domains": ["b"]}]}),
+            "teamRulesConfigMaps has a twice",
         ),
+        (json!({"teamRulesConfigMaps": [{"name": "a"}]}), "domains"),
         (
-            json!({"teamRulesConfigMaps": ["headgate-rules"]}),
+            json!({"teamRulesConfigMaps": [{"name": "headgate-rules", "domains": ["a"]}]}),
             "own rules",
         ),
         (
@@ -71,13 +75,131 @@ fn values_that_cannot_work_are_refused() {
         ),
         (json!({"image": {"digest": "latest"}}), "digest"),
     ] {
-        let ran = helm(&["template", "headgate"], &values);
-        let error = String::from_utf8_lossy(&ran.stderr);
-        assert!(
-            !ran.status.success() && error.contains(cause),
-            "{values}: {error}"
-        );
+        assert_refused(&values, &[cause]);
     }
+}
+
+#[test]
+fn a_password_anywhere_in_the_stores_url_is_refused_and_not_shown() {
+    for url in [
+        "redis://me:hunter2@a",
+        "redis://hunter2@a",
+        "redis://me:hunter2/x@a",
+        "redis://me:x@hunter2@a",
+        "redis://me:hunter2",
+        "redis://a?password=hunter2",
+        "redis://a/0#hunter2",
+        "redis://a/hunter2",
+        "redis://a:6379,password=hunter2",
+        "redis-cluster://a:1,:hunter2@b:2",
+        "redis-sentinel://a/main?sentinel_password=hunter2",
+        "http://:hunter2@a",
+    ] {
+        let error = assert_refused(&json!({"store": {"url": url}}), &["store.passwordSecret"]);
+        assert!(!error.contains("hunter2"), "{error}");
+    }
+
+    let with_secret = |url| json!({"store": {"url": url, "passwordSecret": {"name": "mine"}}});
+    for url in ["redis://me:hunter2@a", "redis://me%3Ahunter2@a"] {
+        assert_refused(&with_secret(url), &["holds a password"]);
+    }
+    // Beside a Secret, a lone word is the user.
+    Manifests::render(&with_secret("redis://me@a"));
+    for url in [
+        "memory",
+        "redis://me:@a",
+        "rediss://my_store.example:6380/3",
+        "valkey-cluster://a:1,[::1]:2",
+        "valkeys-sentinel://a,b:7/my-primary/3",
+    ] {
+        Manifests::render(&json!({"store": {"url": url}}));
+    }
+}
+
+#[test]
+fn the_charts_valkey_has_a_volume_and_admits_only_headgate() {
+    let manifests = Manifests::render(&json!({"valkey": {"enabled": true}}));
+    let spec = |kind, name| &manifests.get(kind, name)["spec"];
+    let valkey = spec("Deployment", "headgate-valkey");
+    let pod = &valkey["template"]["spec"];
+    let claim = &pod["volumes"][0]["persistentVolumeClaim"]["claimName"];
+    assert!(
+        manifests
+            .find("PersistentVolumeClaim", text(claim))
+            .is_some()
+    );
+    assert!(items(&pod["containers"][0]["args"]).contains(&json!("--appendonly")));
+    assert_eq!(
+        *spec("NetworkPolicy", "headgate-valkey"),
+        json!({
+            "podSelector": valkey["selector"],
+            "policyTypes": ["Ingress"],
+            "ingress": [{
+                "from": [{"podSelector": spec("Deployment", "headgate")["selector"]}],
+                "ports": [{"port": 6379}],
+            }],
+        })
+    );
+    assert!(manifests.find("NetworkPolicy", "headgate").is_none());
+}
+
+#[test]
+fn a_name_override_reaches_every_name_and_label() {
+    let mut values = everything();
+    values["nameOverride"] = json!("quota");
+    let manifests = Manifests::render(&values);
+    for object in &manifests.0 {
+        let metadata = &object["metadata"];
+        assert!(
+            text(&metadata["name"]).starts_with("headgate-quota"),
+            "{metadata}"
+        );
+        assert_eq!(metadata["labels"]["app.kubernetes.io/name"], "quota");
+    }
+    let pod = &manifests.get("Deployment", "headgate-quota")["spec"]["template"];
+    assert_eq!(pod["metadata"]["labels"]["app.kubernetes.io/name"], "quota");
+    assert_eq!(
+        named(&pod["spec"]["containers"][0]["env"], "HEADGATE_STORE")["value"],
+        "valkey://headgate-quota-valkey:6379"
+    );
+}
+
+#[test]
+fn a_spread_constraint_selects_the_releases_pods_unless_it_has_a_selector() {
+    let mut plain = everything()["topologySpreadConstraints"][0].take();
+    let mut selecting = plain.clone();
+    selecting["labelSelector"] = json!({"matchLabels": {"tier": "edge"}});
+    let manifests = Manifests::render(&json!({"topologySpreadConstraints": [plain, selecting]}));
+    plain["labelSelector"] = manifests.get("Deployment", "headgate")["spec"]["selector"].clone();
+    assert_eq!(
+        manifests.pod()["spec"]["topologySpreadConstraints"],
+        json!([plain, selecting])
+    );
+}
+
+#[test]
+fn the_image_starts_as_the_reference_and_the_chart_as_headgate() {
+    let dockerfile = fs::read_to_string(repository("Dockerfile")).unwrap();
+    let starts: Vec<_> = dockerfile
+        .lines()
+        .filter(|line| line.starts_with("ENTRYPOINT") || line.starts_with("CMD"))
+        .collect();
+    assert_eq!(starts, [r#"ENTRYPOINT ["/bin/ratelimit"]"#]);
+    let manifests = Manifests::render(&json!({}));
+    assert_eq!(
+        manifests.pod()["spec"]["containers"][0]["command"],
+        json!(["/bin/headgate"])
+    );
+}
+
+#[test]
+fn the_image_takes_no_headgate_from_the_build_cache() {
+    let dockerfile = fs::read_to_string(repository("Dockerfile")).unwrap();
+    let caches: Vec<_> = dockerfile
+        .split_whitespace()
+        .filter_map(|word| word.strip_prefix("--mount=type=cache,"))
+        .collect();
+    assert_eq!(caches, ["target=/usr/local/cargo/registry"]);
 }
 
 #[test]
@@ -208,6 +330,8 @@ fn the_values_of_the_first_chart_are_enough() {
         "sidecars",
         "extraVolumes",
         "extraVolumeMounts",
+        "topologySpreadConstraints",
+        "nameOverride",
     ] {
         old[newer] = Value::Null;
     }
