@@ -77,14 +77,20 @@ static_resources:
                                     - &chat {request_headers: {header_name: x-tenant, descriptor_key: chat}}
                                     - *reserve
                                   hits_addend: {number: 300}
+                                # The count, if one came. Otherwise nothing, if the application gave an error or broke off.
                                 - actions: [*chat, *settle]
-                                  hits_addend: {format: "%DYNAMIC_METADATA(llm:tokens)%"}
+                                  hits_addend:
+                                    format: >-
+                                      %CEL('llm' in metadata.filter_metadata ? int(metadata.filter_metadata.llm.tokens)
+                                      : response.code >= 500 || response.code >= 300 && response.code_details == 'via_upstream'
+                                      || response.code_details.startsWith('upstream_reset') ? 0 : null)%
                                   apply_on_stream_done: true
-                                # Envoy drops the settle above if no count came. This one then leaves the estimate standing.
+                                # Envoy drops the settle above if it has no cost, as after a hang-up. This one then leaves the
+                                # estimate standing.
                                 - actions: [*chat, *settle]
                                   apply_on_stream_done: true
 
-                        # A login limit that counts only failures.
+                        # A login limit that counts only wrong passwords.
                         - match: {prefix: /login}
                           route: {cluster: application, timeout: 60s}
                           typed_per_filter_config:
@@ -94,10 +100,17 @@ static_resources:
                                 - actions:
                                     - &login {request_headers: {header_name: x-account, descriptor_key: login}}
                                     - *reserve
-                                # Only a success is free, so hanging up early gains nothing.
+                                # The application must answer a wrong password with 401 or 403, or else change that list.
+                                # A guess also counts if the client cuts it short, by hanging up or by a request so broken that
+                                # Envoy answers 4xx itself. The application may have checked the password by then.
                                 - actions: [*login, *settle]
-                                  hits_addend: {format: "%CEL(response.code >= 200 && response.code < 300 ? 0 : 1)%"}
+                                  hits_addend:
+                                    format: >-
+                                      %CEL(response.code in [401, 403] || response.code < 200
+                                      || response.code >= 400 && response.code < 500 && response.code_details != 'via_upstream'
+                                      ? 1 : 0)%
                                   apply_on_stream_done: true
+                                # After a hang-up there may be no status, and so no settle above. This one leaves the try spent.
                                 - actions: [*login, *settle]
                                   apply_on_stream_done: true
 

@@ -11,4 +11,6 @@ descriptors:
     rate_limit: {name: tokens, requests_per_unit: 1000, unit: hour, align: first_call}
 
   - key: login
+    # Ada, ADA and " ada" are one account, so they share their tries.
+    fold: true
     rate_limit: {name: logins, requests_per_unit: 5, unit: minute, unit_multiplier: 15, align: first_call, lockout: 1h}

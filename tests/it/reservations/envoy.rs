@@ -1,6 +1,8 @@
 //! `config/reservations`, with a real Envoy, two replicas and Valkey.
 
 use std::cell::Cell;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,7 +11,7 @@ use futures_util::future::join_all;
 use super::upstream::Upstream;
 use crate::support::envoy::Envoy;
 use crate::support::headgate::Headgate;
-use crate::support::process::free_port;
+use crate::support::process::{free_port, loopback};
 use crate::support::stores::Store;
 use crate::support::{calls, eventually, shipped_config};
 
@@ -78,6 +80,20 @@ impl Fixture {
         let status = response.status().as_u16();
         response.text().await.unwrap();
         status
+    }
+
+    /// Starts a request with a chunked body, and returns once the application has it and is holding back the answer.
+    async fn hold(&self, path: &str) -> TcpStream {
+        let before = self.upstream.received.load(SeqCst);
+        self.upstream.holds.store(true, SeqCst);
+        let mut stream = TcpStream::connect(loopback(self.port)).unwrap();
+        let headers = "host: app\r\nx-tenant: acme\r\nx-account: ada\r\ntransfer-encoding: chunked";
+        write!(stream, "POST {path} HTTP/1.1\r\n{headers}\r\n\r\n").unwrap();
+        eventually("the request", async || {
+            self.upstream.received.load(SeqCst) > before
+        })
+        .await;
+        stream
     }
 
     /// Sends requests that are all under way at once. Returns how many reached the application.
@@ -216,4 +232,85 @@ async fn wrong_passwords_lock_an_account_and_right_ones_use_up_nothing() {
         fixture.replicas[1].usage("app", "login=ada").await[0]["locked"],
         true
     );
+}
+
+#[tokio::test]
+async fn only_a_wrong_password_spends_a_try() {
+    let fixture = Fixture::start(|text| text).await;
+    let statuses = [204, 302, 303, 400, 404, 429, 500, 503];
+    for (index, status) in statuses.into_iter().enumerate() {
+        assert_eq!(
+            fixture.finish(&format!("/login?status={status}")).await,
+            status
+        );
+        fixture.settled(index + 1).await;
+        fixture.used_is("login=ada", 0).await;
+    }
+    assert_eq!(fixture.finish("/login?crash").await, 503);
+    fixture.settled(statuses.len() + 1).await;
+    fixture.used_is("login=ada", 0).await;
+
+    for status in [401, 403] {
+        assert_eq!(
+            fixture.finish(&format!("/login?status={status}")).await,
+            status
+        );
+    }
+    fixture.settled(statuses.len() + 3).await;
+    fixture.used_is("login=ada", 2).await;
+}
+
+#[tokio::test]
+async fn a_chat_that_the_application_fails_costs_nothing() {
+    let fixture = Fixture::start(|text| text).await;
+    let failures = [
+        "status=400",
+        "status=429",
+        "status=500",
+        "status=200&crash",
+        "crash",
+    ];
+    for (index, failure) in failures.into_iter().enumerate() {
+        let response = fixture.open(&format!("/chat?{failure}")).await;
+        assert_eq!(response.text().await.is_err(), failure == "crash");
+        fixture.settled(index + 1).await;
+        fixture.used_is("chat=acme", 0).await;
+    }
+
+    // The work was done, though the answer has no count.
+    assert_eq!(fixture.finish("/chat?status=200").await, 200);
+    fixture.settled(failures.len() + 1).await;
+    fixture.used_is("chat=acme", 300).await;
+}
+
+#[tokio::test]
+async fn a_timeout_is_free_unless_a_part_of_the_answer_came() {
+    let fixture = Fixture::start(|text| text.replace("timeout: 60s", "timeout: 2s")).await;
+    fixture.upstream.holds.store(true, SeqCst);
+    let (login, silent, streaming) = tokio::join!(
+        fixture.finish("/login"),
+        fixture.finish("/chat?status=200"),
+        fixture.open("/chat")
+    );
+    assert_eq!((login, silent), (504, 504));
+    assert!(streaming.text().await.is_err());
+    fixture.settled(3).await;
+    fixture.used_is("login=ada", 0).await;
+    fixture.used_is("chat=acme", 300).await;
+}
+
+#[tokio::test]
+async fn a_client_that_cuts_its_request_short_still_pays() {
+    let fixture = Fixture::start(|text| text).await;
+    for path in ["/login", "/chat?status=200"] {
+        drop(fixture.hold(path).await);
+
+        let (mut stream, mut answer) = (fixture.hold(path).await, [0; 12]);
+        stream.write_all(b"not a chunk\r\n").unwrap();
+        stream.read_exact(&mut answer).unwrap();
+        assert_eq!(&answer, b"HTTP/1.1 400");
+    }
+    fixture.settled(4).await;
+    fixture.used_is("login=ada", 2).await;
+    fixture.used_is("chat=acme", 2 * 300).await;
 }

@@ -1,4 +1,7 @@
 //! An application that streams its answers, and knows how many requests it has at once.
+//!
+//! With `status=N` in its query, a request gets that status and no body. With `crash`, the connection closes before the
+//! answer is whole.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Write};
@@ -45,11 +48,17 @@ impl Upstream {
         };
         stream.set_nonblocking(true)?;
         let number = self.open_request(stream.try_clone()?);
-        let is_login = first.contains("/login");
-        if !is_login {
+        let (status, crashes) = (status(first), first.contains("crash"));
+        if status.is_none() {
+            // Without a length, the end of the connection is the end of the answer.
+            let length = if crashes {
+                "content-length: 1000\r\n"
+            } else {
+                ""
+            };
             write!(
                 stream,
-                "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-type: text/event-stream\r\n\r\ndata: {{}}\n\n"
+                "HTTP/1.1 200 OK\r\nconnection: close\r\n{length}content-type: text/event-stream\r\n\r\ndata: {{}}\n\n"
             )?;
         }
         std::thread::sleep(Duration::from_millis(10));
@@ -58,12 +67,10 @@ impl Upstream {
         }
 
         self.open.lock().remove(&number);
-        if is_login {
-            let status = if first.contains("password=right") {
-                200
-            } else {
-                401
-            };
+        if crashes {
+            return Ok(());
+        }
+        if let Some(status) = status {
             return write!(
                 stream,
                 "HTTP/1.1 {status} Done\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
@@ -80,6 +87,15 @@ impl Upstream {
         open.retain(|_, stream| is_connected(stream));
         self.most_at_once.fetch_max(open.len(), SeqCst);
         number
+    }
+}
+
+/// The status for this request line, unless its answer is a stream.
+fn status(request: &str) -> Option<&str> {
+    match request.split_once("status=") {
+        Some((_, rest)) => rest.get(..3),
+        None if request.contains("password=right") => Some("200"),
+        None => request.contains("/login").then_some("401"),
     }
 }
 
