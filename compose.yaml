@@ -7,10 +7,11 @@
 services:
   headgate:
     build: .
+    entrypoint: [/bin/headgate, serve]
     environment:
       HEADGATE_RULES: /etc/headgate/rules
       HEADGATE_STORE: valkey://valkey:6379
-      # Off loopback, the console cannot refuse a foreign Host. Drop this where clients' values are private.
+      # A published port does not reach the container's loopback.
       DEBUG_HOST: 0.0.0.0
       LOG_LEVEL: info
     volumes:

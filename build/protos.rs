@@ -52,17 +52,31 @@ const JSON_FIELDS: &[(&str, &str)] = &[
     ("Client.id", OMIT_EMPTY),
     (
         "Client.sizes",
-        "#[serde(skip_serializing_if = \"std::collections::BTreeMap::is_empty\")]",
+        "#[serde(deserialize_with = \"json::sizes\", skip_serializing_if = \"std::collections::BTreeMap::is_empty\")]",
     ),
     (
         "Client.clear",
         "#[serde(deserialize_with = \"json::entries\", skip_serializing_if = \"Vec::is_empty\")]",
     ),
     ("Client.replace", OMIT_FALSE),
-    (
-        "Client.grants",
-        "#[serde(skip_serializing_if = \"Vec::is_empty\")]",
-    ),
+    ("Client.grants", RECORD_ITEMS),
+    ("ClientSize.then", RECORD_ITEMS),
+    ("Client.value", NAME),
+    ("Client.plan", NAME),
+    ("Client.note", NAME),
+    ("Client.billing_day", OPTIONAL_WHOLE),
+    ("ClientSize.size", OPTIONAL_WHOLE),
+    ("EndingSize.size", OPTIONAL_WHOLE),
+    ("LastingSize.size", OPTIONAL_WHOLE),
+    ("Grant.hits", WHOLE),
+    ("GrantRequest.hits", WHOLE),
+    ("EndingSize.unlimited", OMIT_FALSE),
+    ("CheckResponse.secret_keys", OMIT_NONE),
+    ("UsageResponse.secret_keys", OMIT_NONE),
+    ("ResetResponse.secret_keys", OMIT_NONE),
+    ("UsageResponse.may_be_id", OMIT_FALSE),
+    ("ResetResponse.may_be_id", OMIT_FALSE),
+    ("Limit.calendar", OMIT_EMPTY),
     ("ClientSize.unlimited", OMIT_FALSE),
     ("LastingSize.unlimited", OMIT_FALSE),
     ("Entry.value", "#[serde(default)]"),
@@ -78,7 +92,8 @@ const JSON_FIELDS: &[(&str, &str)] = &[
     ("Limit.remaining", "#[schema(format = Int64)]"),
 ];
 /// The messages that are read strictly, and in which any field may be left out.
-const SPARSE_INPUTS: [&str; 8] = [
+const SPARSE_INPUTS: &[&str] = &[
+    "EndingSize",
     "Client",
     "ClientSize",
     "LastingSize",
@@ -88,7 +103,8 @@ const SPARSE_INPUTS: [&str; 8] = [
     "GrantRequest",
     "LedgerRequest",
 ];
-const OMITTED_IF_ABSENT: [&str; 11] = [
+const OMITTED_IF_ABSENT: &[&str] = &[
+    "EndingSize.size",
     "Client.value",
     "Client.plan",
     "Client.blocked",
@@ -104,8 +120,14 @@ const OMITTED_IF_ABSENT: [&str; 11] = [
 const OMIT_ABSENT: &str = "#[serde(skip_serializing_if = \"Option::is_none\")]";
 const OMIT_EMPTY: &str = "#[serde(default, skip_serializing_if = \"String::is_empty\")]";
 const OMIT_FALSE: &str = "#[serde(default, skip_serializing_if = \"std::ops::Not::not\")]";
+const OMIT_NONE: &str = "#[serde(default, skip_serializing_if = \"Vec::is_empty\")]";
+const RECORD_ITEMS: &str =
+    "#[serde(deserialize_with = \"json::record_items\", skip_serializing_if = \"Vec::is_empty\")]";
+const NAME: &str = "#[serde(deserialize_with = \"json::name\")]";
+const WHOLE: &str = "#[serde(deserialize_with = \"json::whole\")]";
+const OPTIONAL_WHOLE: &str = "#[serde(deserialize_with = \"json::optional_whole\")]";
 const ENTRIES: &str = "#[serde(deserialize_with = \"json::entries\")] #[schema(max_items = 64)]";
-const COST: &str = "#[serde(default, deserialize_with = \"json::cost\")] #[schema(format = Int64, maximum = 4294967295_u64)]";
+const COST: &str = "#[serde(default, deserialize_with = \"json::optional_whole\")] #[schema(format = Int64, maximum = 4294967295_u64)]";
 const DESCRIPTORS: &str =
     "#[serde(deserialize_with = \"json::descriptors\")] #[schema(min_items = 1, max_items = 1024)]";
 
@@ -138,7 +160,11 @@ pub fn generate() -> Result<(), Box<dyn Error>> {
         .iter()
         .map(|&(field, attribute)| (field.to_owned(), attribute))
         .collect();
-    fields.extend(OMITTED_IF_ABSENT.map(|field| (field.to_owned(), OMIT_ABSENT)));
+    fields.extend(
+        OMITTED_IF_ABSENT
+            .iter()
+            .map(|&field| (field.to_owned(), OMIT_ABSENT)),
+    );
     for field in [
         "Limit.size",
         "Limit.requests_per_window",

@@ -20,6 +20,17 @@ pub enum Period {
     Year,
 }
 
+impl Period {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Day => "day",
+            Self::Week => "week",
+            Self::Month => "month",
+            Self::Year => "year",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Calendar {
     pub zone: TimeZone,

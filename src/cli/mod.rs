@@ -15,7 +15,6 @@ mod value;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
@@ -84,9 +83,7 @@ fn command() -> Command {
 /// name, the arguments that Headgate does not know are dropped. So are those of Envoy AI Gateway under any name.
 fn known_arguments() -> Vec<OsString> {
     let mut arguments: Vec<_> = std::env::args_os().collect();
-    let has_references_name = arguments
-        .first()
-        .is_some_and(|program| Path::new(program).ends_with("ratelimit"));
+
     while let Err(error) = Cli::try_parse_from(&arguments)
         && matches!(
             error.kind(),
@@ -96,7 +93,7 @@ fn known_arguments() -> Vec<OsString> {
             .get(ContextKind::InvalidArg)
             .or(error.get(ContextKind::InvalidSubcommand))
             .map(ToString::to_string)
-        && (has_references_name || unknown.starts_with("--quotaRateLimit"))
+        && (serve::has_references_name() || unknown.starts_with("--quotaRateLimit"))
         && let Some(position) = arguments
             .iter()
             .skip(1)

@@ -62,6 +62,7 @@ struct File {
 #[serde(deny_unknown_fields)]
 struct Test {
     name: String,
+    #[serde(deserialize_with = "domain")]
     domain: String,
     #[serde(default)]
     clients: Vec<Client>,
@@ -117,6 +118,13 @@ impl<'de> Deserialize<'de> for Span {
             .map(Self)
             .map_err(serde::de::Error::custom)
     }
+}
+
+fn domain<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    let name = Option::<String>::deserialize(input)?.filter(|name| !name.is_empty());
+    name.ok_or_else(|| {
+        serde::de::Error::custom("`domain` is empty: give the domain of the rules to test")
+    })
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {

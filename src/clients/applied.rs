@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::record::{Grant, OwnSize, Terms};
+use super::record::{Grant, OwnSize, Terms, end_of};
 use crate::algorithm::{BillingDay, Limit};
 use crate::time::Micros;
 
@@ -18,6 +18,12 @@ impl FromIterator<Arc<Terms>> for AppliedTerms {
     }
 }
 
+impl Extend<Arc<Terms>> for AppliedTerms {
+    fn extend<I: IntoIterator<Item = Arc<Terms>>>(&mut self, terms: I) {
+        self.0.extend(terms);
+    }
+}
+
 impl AppliedTerms {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -26,7 +32,7 @@ impl AppliedTerms {
     /// The terms that block the client for longest, if any do.
     pub fn block(&self, now: Micros) -> Option<&Terms> {
         let blocking = self.latest_first().filter(|terms| terms.is_blocked(now));
-        blocking.max_by_key(|terms| terms.blocked_until.unwrap_or(Micros::MAX))
+        blocking.max_by_key(|terms| end_of(terms.blocked_until))
     }
 
     pub fn plan(&self) -> Option<&str> {
@@ -59,12 +65,12 @@ impl AppliedTerms {
         })
     }
 
-    /// The hits that are granted to one of a descriptor's limits. `scope` is called only if there is a grant.
+    /// The hits that are granted to one of a descriptor's limits. `scopes` is called only if there is a grant.
     pub fn granted(
         &self,
         name: &str,
         limit: &Limit,
-        scope: impl FnOnce() -> u64,
+        scopes: impl FnOnce() -> [u64; 2],
         now: Micros,
     ) -> u32 {
         let all = self.latest_first().flat_map(|terms| &terms.grants);
@@ -75,9 +81,9 @@ impl AppliedTerms {
         if grants.peek().is_none() {
             return 0;
         }
-        let scope = scope();
+        let scopes = scopes();
         let hits = grants
-            .filter(|grant| grant.scope == scope)
+            .filter(|grant| scopes.contains(&grant.scope))
             .map(|grant| grant.hits);
         hits.fold(0, u32::saturating_add)
     }

@@ -3,14 +3,19 @@
 use std::fmt;
 use std::sync::Arc;
 
+use ahash::AHashSet;
+
 use super::Error;
 use super::record::{Grant, Name, OwnSize, Record, Terms};
 use super::table::Table;
+use crate::bounds::MAX_RECORD_ITEMS;
 use crate::rules::{ClientId, ClientSettings, correction, show_descriptor};
 use crate::time::Micros;
 
 pub const MAX_VALUE_BYTES: usize = 512;
 const MAX_NOTE_BYTES: usize = 512;
+/// The key under which Envoy sends a network as one client.
+const MASKED_ADDRESS_KEY: &str = "masked_remote_address";
 
 /// How a caller names a client: by its value, or by its ID.
 #[derive(Clone, Debug, Default)]
@@ -52,7 +57,7 @@ impl ClientRef {
             || !(settings.is_client_key(key) || settings.secret_keys.is_empty());
         let value = match (&self.value, self.id) {
             (Some(value), _) if !is_secret => value.clone(),
-            (Some(value), _) => ClientId::of(key, value.as_bytes()).to_string(),
+            (Some(value), _) => settings.id_of((key, value.as_bytes())).to_string(),
             (None, Some(id)) => id.to_string(),
             (None, None) => String::new(),
         };
@@ -110,11 +115,41 @@ impl ClientRef {
                 format_args!("it may have at most {MAX_VALUE_BYTES} bytes"),
             ));
         }
+        // A record keeps the spelling that it was stored or exported with.
+        let as_given = ClientId::of(key, value.as_bytes());
+        if self.id == Some(as_given) || (self.id.is_none() && table.terms(as_given).is_some()) {
+            return Ok((as_given, name(Some(value))));
+        }
+        let value = self.canonical_value(value, settings)?;
         let id = ClientId::of(key, value.as_bytes());
         if self.id.is_some_and(|given| given != id) {
             return Err(self.invalid(settings, "id", "it is not the ID of this key and value"));
         }
-        Ok((id, name(Some(value))))
+        Ok((id, name(Some(&value))))
+    }
+
+    /// The value as calls are matched against it. One that no call is likely to match is refused.
+    fn canonical_value(&self, value: &str, settings: &ClientSettings) -> Result<String, Error> {
+        let spelling = settings.spelling(self.key.as_bytes());
+        let canonical = spelling.canonical(value.as_bytes());
+        let text = String::from_utf8_lossy(&canonical);
+        if text.is_empty() {
+            return Err(self.invalid(settings, "value", "it is empty"));
+        }
+        if text.trim() != text {
+            return Err(self.invalid(settings, "value", "it has a space at its start or its end"));
+        }
+        if self.key != MASKED_ADDRESS_KEY
+            && let Some(network) = spelling.network_of_many(&canonical)
+        {
+            let cause = format!(
+                "it is a network of many clients; write the rule `{{key: {}, cidr: \"{network}\", deny: true}}` \
+             instead, or give that rule a limit",
+                self.key
+            );
+            return Err(self.invalid(settings, "value", cause));
+        }
+        Ok(text.into_owned())
     }
 }
 
@@ -129,21 +164,41 @@ impl Table {
 }
 
 impl Change {
-    /// An exported record may name a plan or a limit that the rules have since lost, and is still restored.
-    pub(super) fn check(&self, settings: &ClientSettings) -> Result<(), Error> {
+    /// Checks the change against the rules and the client's `current` terms. An exported record may name a limit
+    /// that the rules have since lost, and may have ended.
+    pub(super) fn check(
+        &self,
+        settings: &ClientSettings,
+        current: Option<&Terms>,
+        now: Micros,
+    ) -> Result<(), Error> {
         let invalid = |field: &str, cause: &str| Err(self.client.invalid(settings, field, cause));
         let is_restored = self.restores.is_some();
+        let has_passed = |end: Option<Micros>| !is_restored && end.is_some_and(|end| end <= now);
+        let keeps_plan = is_restored && current.is_some_and(|terms| terms.plan == self.plan);
         if let Some(plan) = &self.plan
             && !settings.plans.contains_key(&**plan)
-            && !is_restored
+            && !keeps_plan
         {
             return invalid(
                 "plan",
                 &unknown("plan", plan, settings.plans.keys().map(|name| &**name)),
             );
         }
+        if self.sizes.len() > MAX_RECORD_ITEMS {
+            return invalid(
+                "sizes",
+                &format!("a record may have at most {MAX_RECORD_ITEMS}"),
+            );
+        }
+        if has_passed(self.blocked_until) {
+            return invalid("blocked_until", "it is in the past");
+        }
         for size in &self.sizes {
             let field = format!("sizes.{}", size.limit);
+            if has_passed(size.until) {
+                return invalid(&format!("{field}.until"), "it is in the past");
+            }
             match settings.named_limits.get(&*size.limit) {
                 Some(&algorithm) if let Err(cause) = size.size().check(algorithm) => {
                     return invalid(&field, &cause);
@@ -193,8 +248,14 @@ impl Change {
         let day_before = terms.billing_day.unwrap_or(1);
         terms.remove_expired(now);
         if let Some(restored) = &self.restores {
+            // A grant was paid for, so one that the export lacks stays.
+            let exported: AHashSet<_> = restored.grants.iter().map(|grant| &grant.id).collect();
+            let since = terms
+                .grants
+                .drain(..)
+                .filter(|grant| !exported.contains(&grant.id));
             *terms = Terms {
-                grants: restored.grants.clone(),
+                grants: restored.grants.iter().cloned().chain(since).collect(),
                 ..Terms::default()
             };
         }
@@ -205,15 +266,11 @@ impl Change {
         terms.plan = self.plan.clone().or(terms.plan.take());
         terms.note = self.note.clone().or(terms.note.take());
         terms.billing_day = self.billing_day.or(terms.billing_day);
-        for new in &self.sizes {
-            terms
-                .sizes
-                .retain(|old| old.limit != new.limit || old.until.is_some() != new.until.is_some());
-            terms.sizes.push(new.clone());
-        }
-        if self.blocked.is_some() || self.blocked_until.is_some() {
-            (terms.blocked, terms.blocked_until) =
-                (self.blocked.unwrap_or(true), self.blocked_until);
+        terms.add_sizes(&self.sizes);
+        match (self.blocked, self.blocked_until) {
+            (None, None) => {}
+            (Some(false), _) => (terms.blocked, terms.blocked_until) = (false, None),
+            (_, until) => terms.block(until),
         }
 
         if let Some(restored) = &self.restores {

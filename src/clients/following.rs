@@ -62,7 +62,9 @@ pub async fn follow(records: Weak<DomainRecords>, clock: Clock) {
         && let Some(stored) = &records.stored
     {
         let followed = records.look(stored, &mut last_whole, &clock).await;
-        records.delays_readiness.store(false, Relaxed);
+        if records.is_loaded() {
+            records.delays_readiness.store(false, Relaxed);
+        }
         let domain = records.domain();
         if let Err(failure) = followed
             && failures.admit().is_some()

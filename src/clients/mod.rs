@@ -24,7 +24,7 @@ use tokio::time::{Instant, timeout_at};
 pub use self::applied::AppliedTerms;
 pub use self::change::{Change, ClientRef, Restored, unknown};
 use self::following::Progress;
-pub use self::record::{Grant, OwnSize, Record, Terms, scope_of};
+pub use self::record::{Grant, OwnSize, Record, Terms, end_of, scope_of};
 use self::table::Table;
 pub use self::writing::WriteMode;
 use crate::rules::{ClientId, ClientSettings, RuleSet};

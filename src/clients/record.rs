@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ahash::AHashMap;
 use bytes::Bytes;
 use prost::Message;
 
@@ -32,7 +33,7 @@ pub struct Name {
 pub struct Terms {
     #[prost(string, optional, tag = "1")]
     pub plan: Option<String>,
-    /// A limit has at most one lasting size, and one with an end.
+    /// Of a limit's sizes, the one that ends first is in force. At most one has no end.
     #[prost(message, repeated, tag = "2")]
     pub sizes: Vec<OwnSize>,
     #[prost(bool, tag = "3")]
@@ -132,19 +133,49 @@ impl OwnSize {
     }
 }
 
+/// An end for sorting, where no end comes last.
+pub fn end_of(until: Option<Micros>) -> Micros {
+    until.unwrap_or(Micros::MAX)
+}
+
 impl Terms {
     pub fn is_blocked(&self, now: Micros) -> bool {
         self.blocked && self.blocked_until.is_none_or(|until| now < until)
     }
 
-    /// A size with an end lies over a lasting one.
+    /// Blocks the client until this time or for good, unless it is blocked for longer already.
+    pub fn block(&mut self, until: Option<Micros>) {
+        if !self.blocked || end_of(until) > end_of(self.blocked_until) {
+            (self.blocked, self.blocked_until) = (true, until);
+        }
+    }
+
+    /// A size with an end lies over those that last longer, and replaces those that do not. A lasting size replaces
+    /// only the lasting one.
+    pub fn add_sizes(&mut self, new: &[OwnSize]) {
+        let mut ends_of_new = AHashMap::<&str, Vec<Option<Micros>>>::new();
+        for size in new {
+            ends_of_new.entry(&size.limit).or_default().push(size.until);
+        }
+        self.sizes.retain(|old| {
+            let replaces = |until: &Option<Micros>| {
+                until.is_some() == old.until.is_some() && *until >= old.until
+            };
+            !ends_of_new
+                .get(&*old.limit)
+                .is_some_and(|ends| ends.iter().any(replaces))
+        });
+        self.sizes.extend_from_slice(new);
+    }
+
+    /// The size that is in force for a limit.
     pub fn own_size(&self, limit: &str, now: Micros) -> Option<&OwnSize> {
         let in_force =
             |size: &&OwnSize| size.limit == limit && size.until.is_none_or(|until| now < until);
         self.sizes
             .iter()
             .filter(in_force)
-            .max_by_key(|size| size.until)
+            .min_by_key(|size| end_of(size.until))
     }
 
     pub fn remove_expired(&mut self, now: Micros) {

@@ -47,8 +47,9 @@ impl DomainRecords {
         }
         let mut resolved = Vec::with_capacity(changes.len());
         for change in changes {
-            resolved.push((change, change.client.resolve(settings, &self.table)?));
-            change.check(settings)?;
+            let (id, name) = change.client.resolve(settings, &self.table)?;
+            change.check(settings, self.table.terms(id).as_deref(), now)?;
+            resolved.push((change, (id, name)));
         }
         let ids = resolved.iter().map(|(_, (id, _))| *id).collect();
         let edit = |records: &mut Records| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{Error, Limiter};
-use crate::clients::{Change, ClientRef, OwnSize, Record, WriteMode};
+use crate::clients::{Change, ClientRef, OwnSize, Record, WriteMode, end_of};
 use crate::limiter::{self, GrantOrder, LedgerLine};
 use crate::time::Micros;
 
@@ -264,9 +264,9 @@ impl<T> Page<T> {
 
 impl Client {
     fn of(Record { id, name, terms }: Record) -> Self {
-        // A size with an end comes last, since it lies over a lasting one.
+        // The size in force comes last, so that it replaces a limit's others in the map.
         let mut sizes: Vec<_> = terms.sizes.iter().collect();
-        sizes.sort_by_key(|size| size.until);
+        sizes.sort_by_key(|size| std::cmp::Reverse(end_of(size.until)));
         Self {
             key: name.key,
             value: name.value,

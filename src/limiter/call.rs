@@ -3,8 +3,10 @@
 use smallvec::SmallVec;
 
 use crate::algorithm::{MAX_WINDOW, Presenter, ReservationId};
-use crate::bounds::{MAX_DESCRIPTORS, MAX_ENTRIES, MAX_LIMITS};
-use crate::rules::{ClientId, ClientSettings, Masked, Unit};
+use crate::bounds::{
+    MAX_CHANGES, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_ITEMS, MAX_LIMITS, MAX_RECORD_ITEMS,
+};
+use crate::rules::{ClientId, ClientSettings, Masked, RuleSet, Unit};
 use crate::store::Subject;
 use crate::time::Micros;
 
@@ -105,6 +107,12 @@ pub enum Invalid {
     TooManyDescriptors,
     #[error("a descriptor may have at most {MAX_ENTRIES} entries")]
     TooManyEntries,
+    #[error("one request may set at most {MAX_CHANGES} clients")]
+    TooManyClients,
+    #[error(
+        "a client may have at most {MAX_RECORD_ITEMS} sizes, as many grants, and {MAX_ENTRIES} fields to clear, and a request {MAX_ITEMS} of these in all"
+    )]
+    TooManyRecordItems,
     #[error("a call may meet at most {MAX_LIMITS} limits")]
     TooManyLimits,
     #[error("a limit override needs a unit, from SECOND to YEAR")]
@@ -199,8 +207,11 @@ impl<'a> Descriptor<'a> {
     }
 
     /// The entries as they may be shown or stored.
-    pub fn masked(&self, settings: Option<&ClientSettings>) -> Masked<'a> {
-        Masked::new(settings.filter(|_| self.stand_in.is_none()), self.entries())
+    pub fn masked(&self, rules: &RuleSet, domain: &[u8]) -> Masked<'a> {
+        match self.stand_in {
+            Some(_) => Masked::already(self.entries()),
+            None => rules.masked(domain, self.entries()),
+        }
     }
 
     /// The ID of one of the descriptor's entries.
@@ -211,7 +222,7 @@ impl<'a> Descriptor<'a> {
         {
             return id;
         }
-        ClientId::of(key, value)
+        settings.id_of((key, value))
     }
 
     /// The value of the last entry that has this key.

@@ -11,7 +11,7 @@ use super::plan::{MatchedLimit, Plan, Purpose};
 use super::{Api, Call, Descriptor, Error, Limiter};
 use crate::algorithm::{Alignment, Limit};
 use crate::clients::unknown;
-use crate::rules::{Ledger, show_descriptor};
+use crate::rules::{Ledger, Masked, show_descriptor};
 use crate::store::{LedgerCursor, LedgerId, LedgerPeriod, LedgerRow, Reading};
 use crate::telemetry::Metrics;
 use crate::time::Micros;
@@ -229,7 +229,12 @@ fn parse_token(token: &str) -> Result<LedgerCursor, Error> {
 }
 
 /// Reports each `log_at` percentage that this reading's charge crossed.
-pub(super) fn log_thresholds(metrics: &Metrics, limit: &MatchedLimit, reading: &Reading) {
+pub(super) fn log_thresholds(
+    metrics: &Metrics,
+    active: &ActiveRules,
+    limit: &MatchedLimit,
+    reading: &Reading,
+) {
     let (Some(ledger), Some(row)) = (&limit.ledger, &limit.check.ledger) else {
         return;
     };
@@ -241,10 +246,17 @@ pub(super) fn log_thresholds(metrics: &Metrics, limit: &MatchedLimit, reading: &
         {
             let labels = [&*ledger.domain, &*ledger.name, &percent.to_string()];
             metrics.ledger_thresholds.with_label_values(&labels).inc();
+            let settings = active.client_settings(ledger.domain.as_bytes());
+            // A row has a secret value as its ID already.
+            let client = Masked::new(entries_of_row(&row.name).into_iter(), |entry| {
+                settings
+                    .filter(|settings| !settings.is_secret_key(entry.0))
+                    .map(|settings| settings.id_of(entry))
+            });
             tracing::warn!(
                 domain = &*ledger.domain,
                 limit = &*ledger.name,
-                client = show_descriptor(entries_of_row(&row.name).into_iter()),
+                client = show_descriptor(client.entries()),
                 percent,
                 used = reading.after,
                 size = reading.capacity,

@@ -151,6 +151,18 @@ impl Limiter {
         self.active.load_full().ok_or(Error::NoRules)
     }
 
+    /// Whether a refund for this descriptor could lower a bill or end a lockout.
+    pub fn guards_refunds(&self, domain: &[u8], mut descriptor: Descriptor<'_>) -> bool {
+        let Ok(active) = self.active() else {
+            return false;
+        };
+        descriptor.read_reservation_entry(None);
+        let domain = active.rules.domain(domain);
+        let rule = domain.and_then(|domain| active.rules.find(domain, descriptor.entries()));
+        let mut limits = rule.into_iter().flat_map(Rule::limits);
+        limits.any(|limit| limit.ledger.is_some() || limit.lockout.is_some())
+    }
+
     /// Checks and charges a call. It waits for the store until `deadline` or the store's own
     /// timeout, whichever comes first.
     pub async fn decide(

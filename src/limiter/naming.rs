@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Descriptor;
 use crate::rules::address::ClientNetwork;
-use crate::rules::{ClientId, ClientSettings, Rule, RuleSet, Selector};
+use crate::rules::{ClientId, ClientSettings, Rule, RuleSet, Selector, fold};
 use crate::store::{CountedValue, Subject};
 
 /// A longer key is not worth its memory in Valkey, so its counter gets one of Headgate's own keys.
@@ -21,7 +21,7 @@ const MAX_ROW_NAME: usize = 1024;
 pub struct CountedEntries<'a, 'call> {
     domain: &'a [u8],
     descriptor: &'a Descriptor<'call>,
-    /// The rule at each level. It is empty unless one of them has `share_threshold` or `ipv6_prefix`.
+    /// The rule at each level. It is empty unless one of them has `share_threshold`, `fold` or `ipv6_prefix`.
     ancestry: SmallVec<[&'a Rule; 4]>,
 }
 
@@ -33,7 +33,7 @@ impl<'a, 'call> CountedEntries<'a, 'call> {
         descriptor: &'a Descriptor<'call>,
     ) -> Self {
         let ancestry = match rule {
-            Some(rule) if rule.shares_on_path || rule.groups_addresses => rules.ancestry(rule),
+            Some(rule) if rule.shares_on_path || rule.respells_on_path => rules.ancestry(rule),
             _ => SmallVec::new(),
         };
         Self {
@@ -69,13 +69,12 @@ impl<'a, 'call> CountedEntries<'a, 'call> {
             let value: Cow<[u8]> = match counted {
                 CountedValue::Shared(pattern) => pattern.into(),
                 CountedValue::Network(network) => network.to_string().into_bytes().into(),
-                CountedValue::Rewritten(text) if settings.is_secret_key(key) => {
-                    ClientId::of(key, text.as_bytes())
-                        .to_string()
-                        .into_bytes()
-                        .into()
+                CountedValue::Rewritten(text)
+                    if settings.is_secret_key(key) || text.len() > MAX_ROW_VALUE =>
+                {
+                    ClientId::of(key, &text).to_string().into_bytes().into()
                 }
-                CountedValue::Rewritten(text) => text.into_bytes().into(),
+                CountedValue::Rewritten(text) => text.into(),
                 CountedValue::Own(value)
                     if settings.is_secret_key(key)
                         || value.len() > MAX_ROW_VALUE
@@ -128,8 +127,9 @@ impl<'a, 'call> CountedEntries<'a, 'call> {
                     ipv6_prefix: Some(prefix),
                     ..
                 }) if let Some(client) = ClientNetwork::parse(value, *prefix) => {
-                    (key, CountedValue::Rewritten(client.to_string()))
+                    (key, CountedValue::Rewritten(client.to_string().into()))
                 }
+                Some(rule) if rule.fold => (key, CountedValue::Rewritten(fold(value).into())),
                 _ => (key, CountedValue::Own(value)),
             })
     }

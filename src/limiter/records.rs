@@ -280,7 +280,9 @@ impl Limiter {
         };
         let terms = |&(key, value): &Entry<'_>| match records.written_as_id(key, value) {
             Some(record) => Some(record.terms),
-            None => records.terms(ClientId::of(key, value)),
+            None => records
+                .terms(domain.clients.id_of((key, value)))
+                .or_else(|| records.terms(ClientId::of(key, value))),
         };
         entries
             .iter()
@@ -370,7 +372,7 @@ impl<'a> Spelt<'a> {
             (
                 key,
                 if is_masked {
-                    ClientId::of(key, &value).to_string().into()
+                    settings.id_of((key, &value)).to_string().into()
                 } else {
                     value
                 },
@@ -399,4 +401,28 @@ fn as_shown(mut record: Record, settings: &ClientSettings, now: Micros) -> Recor
         record.name.value = None;
     }
     record
+}
+
+impl Decision {
+    /// Whether a secret value of the call looks like an ID and has used nothing. Counters are named by the value
+    /// itself, so such figures say nothing of the client that has this ID.
+    pub fn may_be_of_an_id(&self, call: &Call<'_>) -> bool {
+        let settings = self.rules().clients_or_secrets(call.domain);
+        let looks_like_id = |(key, value): Entry<'_>| {
+            settings.is_secret_key(key) && ClientId::parse(value).is_some()
+        };
+        call.descriptors
+            .iter()
+            .enumerate()
+            .any(|(position, descriptor)| {
+                let mut limits = self
+                    .limits
+                    .iter()
+                    .filter(|status| status.matched.descriptor == position)
+                    .peekable();
+                descriptor.entries().any(looks_like_id)
+                    && limits.peek().is_some()
+                    && limits.all(|status| status.reading.after == 0)
+            })
+    }
 }

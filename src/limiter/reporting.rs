@@ -29,7 +29,7 @@ struct Decided<'a, 'call> {
 impl<'call> Decided<'_, 'call> {
     fn masked(&self) -> Masked<'call> {
         self.descriptor
-            .masked(self.decision.active.client_settings(self.domain))
+            .masked(&self.decision.active.rules, self.domain)
     }
 }
 
@@ -80,7 +80,7 @@ impl Limiter {
         let (matched, reading) = (&status.matched, &status.reading);
         if matched.ledger.is_some() {
             if reading.answered_by == AnsweredBy::Store {
-                ledger::log_thresholds(&self.metrics, matched, reading);
+                ledger::log_thresholds(&self.metrics, &decision.active, matched, reading);
             } else if decision.verdict.allows() {
                 ledger::note_missed(&decision.active, matched, self.store.now());
             }
@@ -258,10 +258,15 @@ impl Limiter {
         if tracing::enabled!(tracing::Level::INFO)
             && let Some(more) = self.refusal_log.admit()
         {
+            let client = if tracing::enabled!(tracing::Level::DEBUG) {
+                decided.masked()
+            } else {
+                decision.rules().as_ids(domain, descriptor.entries())
+            };
             tracing::info!(
                 domain = &*String::from_utf8_lossy(domain),
                 rule = decision.rule_path(matched),
-                client = show_descriptor(decided.masked().entries()),
+                client = show_descriptor(client.entries()),
                 shadow = refusal.cause == RefusalCause::Shadow,
                 more,
                 "refused"

@@ -167,6 +167,11 @@ impl Samples {
         .collect()
     }
 
+    pub fn clear(&self) {
+        self.refusals.lock().ranking = Ranking::new(MAX_CLIENTS);
+        self.misses.lock().clear();
+    }
+
     pub fn misses(&self) -> Vec<Miss> {
         self.misses.lock().iter().cloned().collect()
     }

@@ -163,7 +163,7 @@ impl Corrector {
             .await;
         for (correction, reading) in corrections.iter().zip(readings.unwrap_or_default()) {
             if reading.answered_by == AnsweredBy::Store {
-                ledger::log_thresholds(&self.metrics, correction, &reading);
+                ledger::log_thresholds(&self.metrics, &self.active, correction, &reading);
             } else {
                 ledger::note_missed(&self.active, correction, self.store.now());
             }

@@ -34,6 +34,14 @@ impl ClientNetwork {
             .ok()?;
         Some(Self::of(given, ipv6_prefix))
     }
+
+    pub fn net(self) -> IpNet {
+        self.0
+    }
+
+    pub fn is_one_address(self) -> bool {
+        self.0.prefix_len() == self.0.max_prefix_len()
+    }
 }
 
 /// An IPv4 address is shown alone, and anything else with its length. Counters are named by this text.

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use crate::algorithm::{Algorithm, Limit};
 use crate::rules::RuleId;
 use crate::rules::descriptor::DescriptorEntry;
+use crate::rules::spelling::Spelling;
 
 /// A digest of one entry. Users have records stored under it, so it must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,6 +37,8 @@ pub struct ClientSettings {
     pub named_limits: AHashMap<Arc<str>, Algorithm>,
     /// For each ledger's name, a rule that keeps it and the position of the limit in that rule.
     pub ledgers: AHashMap<Arc<str>, (RuleId, usize)>,
+    /// The keys that have `fold` or an IPv6 prefix.
+    pub(super) spellings: AHashMap<Box<[u8]>, Spelling>,
 }
 
 /// A descriptor in which each secret value is replaced by its ID.
@@ -112,6 +115,27 @@ impl ClientSettings {
         self.secret_keys.iter().any(|known| known.as_bytes() == key)
     }
 
+    /// Whether a key is secret, or is a secret one written with other capitals or punctuation.
+    pub fn may_be_secret_key(&self, key: &[u8]) -> bool {
+        fn letters(key: &[u8]) -> impl Iterator<Item = u8> {
+            key.iter()
+                .filter(|byte| byte.is_ascii_alphanumeric())
+                .map(u8::to_ascii_lowercase)
+        }
+        self.secret_keys
+            .iter()
+            .any(|known| letters(known.as_bytes()).eq(letters(key)))
+    }
+
+    pub fn spelling(&self, key: &[u8]) -> Spelling {
+        self.spellings.get(key).copied().unwrap_or_default()
+    }
+
+    /// The ID of the client that an entry names, however its value is spelt.
+    pub fn id_of(&self, (key, value): DescriptorEntry<'_>) -> ClientId {
+        ClientId::of(key, &self.spelling(key).canonical(value))
+    }
+
     /// Whether replicas keep anything about the domain in the store, besides counters.
     pub fn has_stored_state(&self) -> bool {
         !self.client_keys.is_empty() || !self.ledgers.is_empty()
@@ -119,22 +143,31 @@ impl ClientSettings {
 }
 
 impl<'a> Masked<'a> {
-    /// `settings` is `None` for a domain that has no rules.
+    /// Replaces each value for which `id_of` gives an ID.
     pub fn new(
-        settings: Option<&ClientSettings>,
         entries: impl Iterator<Item = DescriptorEntry<'a>>,
+        id_of: impl Fn(DescriptorEntry<'a>) -> Option<ClientId>,
     ) -> Self {
-        let mask = |(key, value): DescriptorEntry<'a>| {
-            if settings.is_some_and(|settings| settings.is_secret_key(key)) {
-                (
-                    key,
-                    ClientId::of(key, value).to_string().into_bytes().into(),
-                )
-            } else {
-                (key, value.into())
-            }
+        let mask = |(key, value)| match id_of((key, value)) {
+            Some(id) => (key, id.to_string().into_bytes().into()),
+            None => (key, Cow::Borrowed(value)),
         };
         Self(entries.map(mask).collect())
+    }
+
+    /// Entries whose secret values are IDs already.
+    pub fn already(entries: impl Iterator<Item = DescriptorEntry<'a>>) -> Self {
+        Self::new(entries, |_| None)
+    }
+
+    /// The same, with each value folded if its key has `fold`.
+    pub fn folded(mut self, settings: Option<&ClientSettings>) -> Self {
+        for (key, value) in &mut self.0 {
+            if settings.is_some_and(|settings| settings.spelling(key).folds) {
+                *value = crate::rules::fold(value).into_owned().into();
+            }
+        }
+        self
     }
 
     pub fn entries(&self) -> impl Iterator<Item = DescriptorEntry<'_>> + Clone {

@@ -17,18 +17,22 @@ pub struct HeldBack {
     pub causes: Vec<String>,
     /// The domains that those files name.
     pub domains: BTreeSet<String>,
-    /// One of the files has never loaded and names no domain, so it may be meant for any.
-    pub has_unnamed_domain: bool,
+    /// Patterns for the domains that may be meant by a file which has never loaded and names none.
+    pub unnamed_domains: Vec<String>,
 }
 
 impl RuleSet {
     /// Whether the domain has no rules because its file has never loaded.
     pub(crate) fn is_held_back(&self, domain: &[u8]) -> bool {
         let held = &self.held_back;
-        held.files > 0
-            && self.domain(domain).is_none()
-            && (held.has_unnamed_domain
-                || str::from_utf8(domain).is_ok_and(|name| held.domains.contains(name)))
+        held.files > 0 && self.domain(domain).is_none() && {
+            let name = String::from_utf8_lossy(domain);
+            held.domains.contains(&*name)
+                || held
+                    .unnamed_domains
+                    .iter()
+                    .any(|pattern| matches_pattern(pattern, &name))
+        }
     }
 }
 
@@ -66,4 +70,21 @@ fn domains_in_broken_text(text: &str) -> BTreeSet<String> {
     });
     let found = DOMAIN.captures_iter(text);
     found.map(|groups| groups[1].to_owned()).collect()
+}
+
+/// Whether a domain's name fits a pattern in which `*` stands for any text.
+pub fn matches_pattern(pattern: &str, name: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else {
+        return pattern == name;
+    };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name
+        .strip_prefix(first)
+        .and_then(|name| name.strip_suffix(last));
+    between.is_some_and(|between| {
+        middle
+            .split('*')
+            .try_fold(between, |left, part| Some(left.split_once(part)?.1))
+            .is_some()
+    })
 }

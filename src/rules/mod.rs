@@ -1,6 +1,6 @@
 //! Reads, checks and compiles rules, and matches descriptors against them.
 //!
-//! The types that every folder shares are in `rule`, `gate`, `clients`, `address` and `descriptor`. Each folder imports
+//! The types that every folder shares are in `rule`, `gate`, `clients`, `spelling`, `address` and `descriptor`. Each folder imports
 //! only from those and from the folders listed before it:
 //!
 //! - `matching` holds the compiled rules and finds the rule for a descriptor. It is the hot path.
@@ -22,6 +22,7 @@ mod load;
 mod matching;
 mod reading;
 mod rule;
+mod spelling;
 
 pub use clients::{ClientId, ClientSettings, Masked, Size};
 pub use descriptor::{
@@ -32,12 +33,13 @@ pub use diagnosing::explain::Explanation;
 pub use diagnosing::problem::{Problem, Problems};
 pub use diagnosing::suggest::correction;
 pub use gate::*;
-pub use held_back::HeldBack;
+pub use held_back::{HeldBack, matches_pattern};
 pub use load::{Document, LoadOptions, Loaded, MAX_BYTES};
 pub use matching::pattern::Wildcard;
 pub use matching::set::{Domain, RuleSet};
 pub use reading::schema::{overlay_schema, rules_schema};
 pub use rule::*;
+pub use spelling::fold;
 #[cfg(feature = "server")]
 pub(crate) use {
     diagnosing::problem::{Diagnostics, Placement},

@@ -30,14 +30,16 @@ pub struct Rule {
     pub share_threshold: bool,
     pub detailed_metric: bool,
     pub value_to_metric: bool,
+    /// Values are counted in lower case, with no space round them.
+    pub fold: bool,
     /// IPv6 addresses are counted by the network of this length.
     pub ipv6_prefix: Option<u8>,
     pub reservation_timeout: Micros,
     /// This rule or one above it has `share_threshold`.
     pub shares_on_path: bool,
-    /// This rule or one above it has `ipv6_prefix`.
-    pub groups_addresses: bool,
-    /// The rule uses a field that the reference lacks, or has a `cidr`, `regex` or `ipv6_prefix` ancestor.
+    /// This rule or one above it has `fold` or `ipv6_prefix`.
+    pub respells_on_path: bool,
+    /// The rule uses a field that the reference lacks, or has a `cidr`, `regex`, `fold` or `ipv6_prefix` ancestor.
     pub extended: bool,
     pub origin: Origin,
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::access::Access;
+use super::access::{Access, Permission, Refusal, Scoped};
 use super::connections::{self, Connections, call_bytes};
 use super::{ApiSettings, Settings};
 use crate::clock::Clock;
@@ -102,6 +102,16 @@ impl App {
             tasks: TaskTracker::new(),
             scraping: Mutex::new(()),
         })
+    }
+
+    /// Checks that the caller may touch what a decoded request touches.
+    pub fn authorize(&self, permission: &Permission, request: &impl Scoped) -> Result<(), Refusal> {
+        self.access.check(permission, request)?;
+        let mut refunds = request.refunds().into_iter();
+        if refunds.any(|refund| self.limiter.guards_refunds(request.domain(), refund)) {
+            self.access.check_guarded_refund(permission)?;
+        }
+        Ok(())
     }
 
     /// Whether a request of `length` bytes, with so many descriptors and entries, could delay other calls.

@@ -39,7 +39,7 @@ pub fn receiver(
     (deliver, first_result)
 }
 
-fn accept(app: &App, Loaded { rules, warnings }: Loaded) {
+fn accept(app: &Arc<App>, Loaded { rules, warnings }: Loaded) {
     let (count, domains, now) = (rules.rules().len(), rules.domain_count(), now_ms());
     let shown: Vec<_> = warnings
         .iter()
@@ -59,10 +59,22 @@ fn accept(app: &App, Loaded { rules, warnings }: Loaded) {
         tracing::error!("{cause}");
     }
     app.note_rules(&rules);
+    let has_new_secrets = app
+        .limiter
+        .active()
+        .is_ok_and(|old| rules.has_new_secrets(&old.rules));
     if let Some(old) = app.limiter.install(rules) {
+        if has_new_secrets {
+            forget_values(app);
+        }
+        let app = app.clone();
         tokio::task::spawn_blocking(move || {
             std::thread::sleep(KEEP_OLD_RULES);
             drop(old);
+            // The calls that were under way still went by the old rules.
+            if has_new_secrets {
+                forget_values(&app);
+            }
         });
     }
     app.metrics.good_loads.inc();
@@ -86,6 +98,12 @@ fn accept(app: &App, Loaded { rules, warnings }: Loaded) {
     load.error = (!causes.is_empty()).then(|| causes.join("\n\n"));
     load.warnings = shown;
     load.warning_count = warnings.iter().map(|warning| warning.count).sum();
+}
+
+/// Drops the clients' values that the metrics and the console hold, since some have become secret.
+fn forget_values(app: &App) {
+    app.limiter.samples.clear();
+    app.metrics.series.remove_named_by_callers();
 }
 
 fn refuse(app: &App, error: &anyhow::Error) {

@@ -96,7 +96,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
                 _ = signals.stop() => return Ok(()),
             }
         }
-        grpc.report_health().await;
+        grpc.report_health();
         listen(&app, &grpc, http_certificates.clone(), &settings).await?;
         let delay = signals.stop().await;
         drain(
@@ -189,7 +189,7 @@ async fn drain(
 ) {
     tracing::info!(?delay, "draining");
     app.draining.cancel();
-    grpc.report_health().await;
+    grpc.report_health();
     tokio::select! {
         () = sleep(delay) => {}
         _ = signals.stop() => {}

@@ -80,6 +80,8 @@ pub struct ApiSettings {
     pub refusal_metadata: bool,
     pub dynamic_metadata: bool,
     pub trusted_proxies: Vec<IpNet>,
+    /// The names that the console answers to, besides `localhost` and addresses.
+    pub console_hosts: Vec<String>,
     /// `/healthcheck` fails while no domain is loaded.
     pub health_needs_rules: bool,
     /// `/healthcheck` fails while the store is away.

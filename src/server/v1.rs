@@ -1,5 +1,6 @@
 //! `headgate.v1.Limiter`, for gRPC and HTTP alike.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -103,14 +104,14 @@ pub async fn usage(
     request: &wire::UsageRequest,
     deadline: Option<Instant>,
 ) -> Result<wire::UsageResponse, Error> {
-    let usage = app
-        .limiter
-        .usage(&call(&request.domain, &request.descriptors, 0)?, deadline)
-        .await?;
+    let call = call(&request.domain, &request.descriptors, 0)?;
+    let usage = app.limiter.usage(&call, deadline).await?;
     Ok(wire::UsageResponse {
         limits: limits(&usage),
         degraded: usage.degraded,
         unknown_domain: !usage.has_domain,
+        secret_keys: secret_keys(&usage, &request.domain, &request.descriptors),
+        may_be_id: usage.may_be_of_an_id(&call),
     })
 }
 
@@ -120,6 +121,11 @@ pub async fn reset(
     deadline: Option<Instant>,
 ) -> Result<wire::ResetResponse, Error> {
     let call = call(&request.domain, &request.descriptors, 0)?;
+    let may_be_id = app
+        .limiter
+        .usage(&call, deadline)
+        .await?
+        .may_be_of_an_id(&call);
     let cleared = app.limiter.reset(&call, deadline).await?;
     for (descriptor, matched) in call.descriptors.iter().zip(&cleared.descriptors) {
         if cleared.tightest_of(matched).is_some() {
@@ -137,6 +143,8 @@ pub async fn reset(
     }
     Ok(wire::ResetResponse {
         limits: limits(&cleared),
+        secret_keys: secret_keys(&cleared, &request.domain, &request.descriptors),
+        may_be_id,
     })
 }
 
@@ -178,6 +186,17 @@ pub fn message(decision: &Decision) -> String {
     }
 }
 
+pub fn answer_check(
+    request: &wire::CheckRequest,
+    decision: &Decision,
+    reservation: Option<Reservation>,
+) -> wire::CheckResponse {
+    wire::CheckResponse {
+        secret_keys: secret_keys(decision, &request.domain, &request.descriptors),
+        ..answer(decision, reservation)
+    }
+}
+
 pub fn answer(decision: &Decision, reservation: Option<Reservation>) -> wire::CheckResponse {
     wire::CheckResponse {
         allowed: decision.verdict.allows(),
@@ -190,6 +209,7 @@ pub fn answer(decision: &Decision, reservation: Option<Reservation>) -> wire::Ch
             .map(|reservation| reservation.text())
             .unwrap_or_default(),
         unknown_domain: !decision.has_domain,
+        secret_keys: Vec::new(),
     }
 }
 
@@ -213,6 +233,22 @@ fn call<'a>(
             .map(descriptor)
             .collect::<Result<_, _>>()?,
     })
+}
+
+/// The keys of these descriptors whose values may not be shown.
+pub fn secret_keys(
+    decision: &Decision,
+    domain: &str,
+    descriptors: &[wire::Descriptor],
+) -> Vec<String> {
+    let keys = descriptors
+        .iter()
+        .flat_map(|descriptor| &descriptor.entries)
+        .map(|entry| &entry.key);
+    let secret: BTreeSet<_> = keys
+        .filter(|key| decision.rules().hides(domain.as_bytes(), key.as_bytes()))
+        .collect();
+    secret.into_iter().cloned().collect()
 }
 
 fn limit_override(given: &wire::LimitOverride) -> Result<Override, Invalid> {
@@ -241,6 +277,13 @@ pub fn limits(decision: &Decision) -> Vec<wire::Limit> {
         shadow: decision.descriptor_of(status).shadow || status.is_dry_run(),
         size_source: status.matched.source.name().to_owned(),
         locked: status.is_locked,
+        calendar: status
+            .matched
+            .check
+            .limit
+            .calendar()
+            .map_or("", |calendar| calendar.period.name())
+            .to_owned(),
     };
     decision.limits.iter().map(limit).collect()
 }

@@ -66,6 +66,7 @@ pub async fn tell(
     }
 
     match limiter.story(&call, None).await {
+        Ok(usage) if usage.may_be_of_an_id(&call) => story.cause = Invalid::SecretAsId.to_string(),
         Ok(usage) => {
             story.limits = v1::limits(&usage);
             story.open_reservations = usage
@@ -96,12 +97,12 @@ async fn refusals(
     entries: &[DescriptorEntry<'_>],
 ) -> Result<ClientLog, Failure> {
     let (store, settings) = (&app.limiter.store, active.client_settings(domain));
+    let client = active
+        .rules
+        .masked(domain, entries.iter().copied())
+        .folded(settings);
     let log = history
-        .of_client(
-            store,
-            domain,
-            &Masked::new(settings, entries.iter().copied()),
-        )
+        .of_client(store, &active.rules, domain, &client)
         .await?;
     let spells_id = |(key, value): &DescriptorEntry<'_>| {
         settings.is_some_and(|settings| settings.is_secret_key(key))
@@ -109,7 +110,12 @@ async fn refusals(
     };
     if log.groups.is_empty() && entries.iter().any(spells_id) {
         return history
-            .of_client(store, domain, &Masked::new(None, entries.iter().copied()))
+            .of_client(
+                store,
+                &active.rules,
+                domain,
+                &Masked::already(entries.iter().copied()),
+            )
             .await;
     }
     Ok(log)

@@ -3,22 +3,27 @@
 //! Files that share a domain, now or in their last good versions, form a group. A group's files come into
 //! force together, or all stay as they were. So a domain is never half updated, and a file that is renamed
 //! with a mistake in it still keeps its domain's old rules.
+//!
+//! A file that names a domain of another folder joins no group. It is held back alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::files::FileContents;
+use super::owners::Owners;
 use crate::rules::{Document, HeldBack, LoadOptions, Loaded, RuleSet};
 
 /// Remembers the files in force from one load to the next.
 #[derive(Default)]
 pub struct IsolatingLoader {
     in_force: Vec<Document>,
+    owners: Owners,
 }
 
 /// One path, as it is now and as it last loaded.
 #[derive(Default)]
 struct Versions<'a> {
+    path: PathBuf,
     now: Option<&'a Document>,
     in_force: Option<&'a Document>,
     /// Why it cannot be read now.
@@ -32,10 +37,18 @@ struct Group<'a> {
 }
 
 impl IsolatingLoader {
+    pub fn new(owners: Owners) -> Self {
+        Self {
+            in_force: Vec::new(),
+            owners,
+        }
+    }
     /// Fails only for what belongs to no domain: a bad overlay, or a limit on all the rules together.
     pub fn load(&mut self, files: &FileContents, options: LoadOptions) -> anyhow::Result<Loaded> {
         let load = |rules: &[Document]| RuleSet::load(rules, files.overlay.as_ref(), options);
+        let trespasses = self.trespasses(&files.rules, options);
         if files.unreadable.is_empty()
+            && trespasses.is_empty()
             && let Ok(loaded) = load(&files.rules)
         {
             self.in_force = files.rules.to_vec();
@@ -46,7 +59,26 @@ impl IsolatingLoader {
 
         let mut chosen = Vec::new();
         let mut held_back = HeldBack::default();
-        for group in groups(self.versions(files)) {
+        let mut versions = self.versions(files);
+        for file in &mut versions {
+            if let Some(cause) = file.now.and_then(|now| trespasses.get(&*now.name)) {
+                held_back.files += 1;
+                held_back.causes.push(cause.clone());
+                // What it was before stays in force, unless that was a trespass too.
+                let was_own =
+                    |earlier: &&Document| self.trespass(earlier, &files.rules, options).is_none();
+                let earlier = file.in_force.filter(was_own);
+                if earlier.is_none() {
+                    held_back.unnamed_domains.extend(
+                        file.now
+                            .into_iter()
+                            .flat_map(|now| self.owners.patterns_of(Path::new(&now.name))),
+                    );
+                }
+                (file.now, file.in_force) = (earlier, earlier);
+            }
+        }
+        for group in groups(versions) {
             let now = in_order(group.files.iter().filter_map(|file| file.now));
             let cause = match group.files.iter().find_map(|file| file.unreadable) {
                 Some(cause) => Some(cause.to_owned()),
@@ -54,7 +86,7 @@ impl IsolatingLoader {
             };
             if let Some(cause) = cause {
                 chosen.extend(group.files.iter().filter_map(|file| file.in_force));
-                group.hold_back(&cause, &mut held_back);
+                group.hold_back(&cause, &self.owners, &mut held_back);
             } else {
                 chosen.extend(group.files.iter().filter_map(|file| file.now));
             }
@@ -64,6 +96,46 @@ impl IsolatingLoader {
         loaded.rules.held_back = held_back;
         self.in_force = chosen;
         Ok(loaded)
+    }
+
+    /// For each file that names another folder's domain, a message that says so.
+    fn trespasses<'a>(
+        &self,
+        files: &'a [Document],
+        options: LoadOptions,
+    ) -> BTreeMap<&'a str, String> {
+        files
+            .iter()
+            .filter_map(|file| Some((&*file.name, self.trespass(file, files, options)?)))
+            .collect()
+    }
+
+    fn trespass(&self, file: &Document, all: &[Document], options: LoadOptions) -> Option<String> {
+        file.domains().into_iter().find_map(|domain| {
+            let mut folders = self.owners.folders_of(&domain);
+            if folders.is_empty() && !options.merge_domains {
+                // With no owner listed, a folder that has the domain's name and a file for it is the owner.
+                let namesake = self.owners.root.join(&domain);
+                let defines_it = |other: &Document| {
+                    Path::new(&other.name)
+                        .parent()
+                        .is_some_and(|folder| folder.starts_with(&namesake))
+                        && other.domains().contains(&domain)
+                };
+                folders.extend(all.iter().any(defines_it).then_some(namesake));
+            }
+            let owner = folders.first()?;
+            let is_within = folders
+                .iter()
+                .any(|folder| Path::new(&file.name).starts_with(folder));
+            (!is_within).then(|| {
+                format!(
+                    "held back: {} names the domain {domain:?}, which belongs to the folder {}",
+                    file.name,
+                    owner.display()
+                )
+            })
+        })
     }
 
     fn versions<'a>(&'a self, files: &'a FileContents) -> Vec<Versions<'a>> {
@@ -84,19 +156,31 @@ impl IsolatingLoader {
                 file.unreadable = Some(&unreadable.cause);
             }
         }
-        by_path.into_values().collect()
+        by_path
+            .into_iter()
+            .map(|(path, file)| Versions { path, ..file })
+            .collect()
     }
 }
 
 impl Group<'_> {
-    fn hold_back(self, cause: &str, held_back: &mut HeldBack) {
+    fn hold_back(self, cause: &str, owners: &Owners, held_back: &mut HeldBack) {
         let is_changed =
             |file: &&Versions<'_>| file.unreadable.is_some() || file.now != file.in_force;
         held_back.files += self.files.iter().filter(is_changed).count();
         let subject = if self.domains.is_empty() {
-            held_back.has_unnamed_domain = true;
-            "a file that names no domain is held back, so every domain without rules gets the failure policy"
-                .to_owned()
+            let owned: Vec<_> = self
+                .files
+                .iter()
+                .flat_map(|file| owners.patterns_of(&file.path))
+                .collect();
+            if owned.is_empty() {
+                held_back.unnamed_domains.push("*".into());
+                "a file that names no domain is held back, so every domain without rules gets the failure policy".to_owned()
+            } else {
+                held_back.unnamed_domains.extend(owned);
+                "a file that names no domain is held back, so its folder's domains without rules get the failure policy".to_owned()
+            }
         } else {
             let names: Vec<_> = self.domains.iter().map(|it| format!("{it:?}")).collect();
             if self.files.iter().any(|file| file.in_force.is_some()) {
@@ -291,5 +375,61 @@ mod tests {
         files.overlay = Some(document("overlay.yaml", "overlay: ["));
         let loaded = IsolatingLoader::default().load(&files, LoadOptions::default());
         assert!(loaded.unwrap_err().to_string().contains("overlay.yaml"));
+    }
+
+    fn owned_by(list: &str) -> IsolatingLoader {
+        let listed = list
+            .split_terminator(',')
+            .map(|owner| owner.parse().unwrap())
+            .collect();
+        IsolatingLoader::new(Owners {
+            root: "rules".into(),
+            listed,
+        })
+    }
+
+    #[test]
+    fn a_copied_domain_costs_its_owner_nothing_on_a_new_replica() {
+        let files = [
+            ("rules/a/r", good("b", "taken")),
+            ("rules/b/r", good("b", "v1")),
+        ];
+        for owners in ["", "b=b", "b*=b,a=a"] {
+            assert_eq!(
+                summary(&load(&mut owned_by(owners), &files)),
+                ("b:v1".to_owned(), 1),
+                "{owners}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_team_that_copies_a_domain_keeps_its_own_rules_and_freezes_no_others() {
+        let loader = &mut owned_by("a=one,b=two");
+        load(
+            loader,
+            &[
+                ("rules/one/r", good("a", "v1")),
+                ("rules/two/r", good("b", "v1")),
+            ],
+        );
+        let rules = load(
+            loader,
+            &[
+                ("rules/one/r", good("b", "taken")),
+                ("rules/two/r", good("b", "v2")),
+            ],
+        );
+        assert_eq!(summary(&rules), ("a:v1 b:v2".to_owned(), 1));
+    }
+
+    #[test]
+    fn a_nameless_file_holds_back_only_the_domains_of_its_folder() {
+        let rules = load(
+            &mut owned_by("shop-*-eu=one"),
+            &[("rules/one/r", "domian: x".to_owned())],
+        );
+        assert!(rules.is_held_back(b"shop-web-eu"));
+        assert!(!rules.is_held_back(b"shop-eu") && !rules.is_held_back(b"other"));
     }
 }

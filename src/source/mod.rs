@@ -6,6 +6,8 @@ mod isolation;
 #[cfg(feature = "server")]
 pub mod manifests;
 #[cfg(feature = "server")]
+mod owners;
+#[cfg(feature = "server")]
 mod resource;
 #[cfg(feature = "server")]
 mod watch;
@@ -16,6 +18,8 @@ use std::path::{Path, PathBuf};
 
 use self::files::{FileContents, RulePaths};
 pub use self::files::{file_versions, read_file};
+#[cfg(feature = "server")]
+pub use self::owners::Owner;
 #[cfg(feature = "server")]
 pub use self::watch::{Source, watch};
 #[cfg(feature = "server")]

@@ -11,6 +11,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::files::{self, FileContents, RulePaths};
 use super::isolation::IsolatingLoader;
+use super::owners::{Owner, Owners};
 use super::xds::{XdsClient, XdsSettings, XdsUpdate};
 use super::{Options, blocking};
 use crate::rules::{Document, LoadOptions, Loaded, RuleSet};
@@ -23,6 +24,8 @@ pub enum Source {
         path: PathBuf,
         /// A bad file holds back only its own domains.
         isolate_domains: bool,
+        /// Under `isolate_domains`, the folders that own domains.
+        owners: Vec<Owner>,
     },
     Xds(Box<XdsSettings>),
 }
@@ -51,14 +54,19 @@ pub async fn watch(
         Source::Files {
             path,
             isolate_domains,
+            owners,
         } => {
+            let owners = Owners {
+                root: path.clone(),
+                listed: owners,
+            };
             let paths = RulePaths {
                 rules: Some(path),
                 overlay,
             };
             let changes = files::changes(paths, reload);
             if isolate_domains {
-                Ok(loader.follow_files_by_domain(changes).await)
+                Ok(loader.follow_files_by_domain(changes, owners).await)
             } else {
                 Ok(loader.follow_files(changes).await)
             }
@@ -121,9 +129,10 @@ impl<F: Fn(anyhow::Result<Loaded>) + Send + Sync + 'static> RuleLoader<F> {
     async fn follow_files_by_domain(
         &self,
         changes: impl Stream<Item = anyhow::Result<FileContents>>,
+        owners: Owners,
     ) -> Infallible {
         let mut changes = pin!(changes);
-        let mut loader = IsolatingLoader::default();
+        let mut loader = IsolatingLoader::new(owners);
         while let Some(change) = changes.next().await {
             let options = self.load;
             let loaded;

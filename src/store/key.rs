@@ -56,7 +56,7 @@ pub enum CountedValue<'a> {
     /// The network of a rule whose addresses share a counter.
     Network(ipnet::IpNet),
     /// A client's own value in another spelling, such as its network for its address.
-    Rewritten(String),
+    Rewritten(Vec<u8>),
 }
 
 impl Subject {
@@ -75,7 +75,7 @@ impl Subject {
             push(b'k', key);
             match value {
                 CountedValue::Own(value) => push(b'v', value),
-                CountedValue::Rewritten(value) => push(b'v', value.as_bytes()),
+                CountedValue::Rewritten(value) => push(b'v', &value),
                 CountedValue::Shared(pattern) => push(b's', pattern),
                 CountedValue::Network(network) => push(b'n', network.to_string().as_bytes()),
             }

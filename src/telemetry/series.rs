@@ -67,6 +67,14 @@ struct Shares {
 }
 
 impl Shares {
+    fn of(by_name: &AHashMap<Name, (Arc<Series>, Naming)>) -> Self {
+        let mut shares = Self::default();
+        for (name, (_, naming)) in by_name {
+            shares.add(&name[0], *naming);
+        }
+        shares
+    }
+
     fn add(&mut self, domain: &str, naming: Naming) {
         self.total[naming as usize] += 1;
         self.by_domain.entry(domain.to_owned()).or_default()[naming as usize] += 1;
@@ -198,6 +206,13 @@ impl SeriesTable {
         }
     }
 
+    /// Frees every series whose name a caller chose.
+    pub fn remove_named_by_callers(&self) {
+        let Contents { by_name, shares } = &mut *self.contents.write();
+        by_name.retain(|_, (_, naming)| *naming == Naming::ByRule);
+        *shares = Shares::of(by_name);
+    }
+
     /// Frees the series that no active rule holds and that have not changed since the last call.
     pub fn prune(&self) {
         let Contents { by_name, shares } = &mut *self.contents.write();
@@ -207,10 +222,7 @@ impl SeriesTable {
             let is_held = Arc::strong_count(series) > 1;
             has_changed || is_held
         });
-        *shares = Shares::default();
-        for (name, (_, naming)) in by_name.iter() {
-            shares.add(&name[0], *naming);
-        }
+        *shares = Shares::of(by_name);
     }
 
     pub fn values(&self) -> Vec<(Name, Stat, u64)> {

@@ -1,14 +1,15 @@
 //! The JSON forms of protobuf's own types, and lists that stop at the limits on input.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 
 use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
-use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use crate::bounds::{MAX_CHANGES, MAX_DESCRIPTORS, MAX_ENTRIES};
+use crate::bounds::{MAX_CHANGES, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_RECORD_ITEMS};
 
 /// A list that is refused as soon as it grows past `MAX`.
 pub struct AtMost<T, const MAX: usize>(pub Vec<T>);
@@ -57,13 +58,99 @@ pub fn clients<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     AtMost::<T, MAX_CHANGES>::deserialize(input).map(|list| list.0)
 }
 
-/// JSON has one kind of number, so `5.0` is as whole as `5`.
-pub fn cost<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
-    let whole = |number: f64| Some(number as u32).filter(|&whole| f64::from(whole) == number);
-    let expected = || D::Error::custom("expected a whole number from 0 to 4294967295");
-    Option::deserialize(input)?
-        .map(|number| whole(number).ok_or_else(expected))
-        .transpose()
+/// A client's sizes by name, which are refused as soon as there are too many.
+pub fn sizes<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<BTreeMap<String, T>, D::Error> {
+    struct Sizes<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Sizes<T> {
+        type Value = BTreeMap<String, T>;
+
+        fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+            out.write_str("sizes by the names of limits")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Self::Value, A::Error> {
+            let mut sizes = BTreeMap::new();
+            while let Some((name, size)) = input.next_entry()? {
+                if sizes.len() == MAX_RECORD_ITEMS {
+                    return Err(A::Error::custom(format_args!(
+                        "at most {MAX_RECORD_ITEMS} are allowed"
+                    )));
+                }
+                sizes.insert(name, size);
+            }
+            Ok(sizes)
+        }
+    }
+    input.deserialize_map(Sizes(PhantomData))
+}
+
+pub fn record_items<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Vec<T>, D::Error> {
+    AtMost::<T, MAX_RECORD_ITEMS>::deserialize(input).map(|list| list.0)
+}
+
+/// A number or a text, which the tools that export tables write in each other's place.
+#[derive(serde::Deserialize)]
+#[serde(untagged, expecting = "expected a number or a text")]
+enum Scalar {
+    Whole(u64),
+    Negative(i64),
+    Float(f64),
+    Text(String),
+}
+
+impl Scalar {
+    fn whole(&self) -> Option<u64> {
+        // Beyond this, a float may not be the number that was written.
+        const EXACT: f64 = (1_u64 << 53) as f64;
+        let of_float = |number: f64| {
+            (number.fract() == 0.0 && (0.0..EXACT).contains(&number)).then_some(number as u64)
+        };
+        match self {
+            Self::Whole(number) => Some(*number),
+            Self::Negative(_) => None,
+            Self::Float(number) => of_float(*number),
+            Self::Text(text) => of_float(text.trim().parse().ok()?),
+        }
+    }
+}
+
+/// A whole number, written as `15`, `15.0` or `"15"`.
+pub fn optional_whole<'de, D: Deserializer<'de>, T: TryFrom<u64>>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
+    let convert = |given: Scalar| {
+        let number = given
+            .whole()
+            .ok_or_else(|| D::Error::custom("expected a whole number from 0"))?;
+        T::try_from(number).map_err(|_| D::Error::custom("the number is too large"))
+    };
+    Option::deserialize(input)?.map(convert).transpose()
+}
+
+pub fn whole<'de, D: Deserializer<'de>, T: TryFrom<u64> + Default>(
+    input: D,
+) -> Result<T, D::Error> {
+    optional_whole(input).map(Option::unwrap_or_default)
+}
+
+/// A name, which may be written as a whole number.
+pub fn name<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let convert = |given: Scalar| match given {
+        Scalar::Text(text) => Ok(text),
+        Scalar::Negative(number) => Ok(number.to_string()),
+        _ => match given.whole() {
+            Some(number) => Ok(number.to_string()),
+            None => Err(D::Error::custom(
+                "this number may have lost digits; write it in quotes",
+            )),
+        },
+    };
+    Option::deserialize(input)?.map(convert).transpose()
 }
 
 /// Seconds with an `s`, as in `"2.5s"`.

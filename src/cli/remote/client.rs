@@ -75,7 +75,7 @@ pub struct SetArgs {
     /// Refuse all of the client's calls; `--clear blocked` ends that
     #[arg(long)]
     blocked: bool,
-    /// Refuse them until this time, or for this duration
+    /// Refuse them until this time, or for this duration; a longer block stays, unless `--clear blocked` is given too
     #[arg(long, value_name = "TIME", value_parser = time)]
     blocked_until: Option<Timestamp>,
     /// The day, from 1 to 31, on which its calendar months start
@@ -128,7 +128,7 @@ fn set(args: SetArgs) -> anyhow::Result<ExitCode> {
                 size,
                 unlimited: size.is_none(),
                 until,
-                afterwards: None,
+                ..ClientSize::default()
             },
         )
     };
@@ -316,15 +316,14 @@ fn terms(client: &Client) -> Vec<String> {
         terms.push(format!("blocked{}", until(&client.blocked_until)));
     }
     for (limit, own) in &client.sizes {
-        let afterwards = own
-            .afterwards
-            .map(|lasting| format!(", then {}", shown(lasting.size)));
-        terms.push(format!(
-            "{limit}={}{}{}",
-            shown(own.size),
-            until(&own.until),
-            afterwards.unwrap_or_default()
-        ));
+        let mut text = format!("{limit}={}{}", shown(own.size), until(&own.until));
+        for later in &own.then {
+            text += &format!(", then {} until {}", shown(later.size), later.until);
+        }
+        if let Some(lasting) = own.afterwards {
+            text += &format!(", then {}", shown(lasting.size));
+        }
+        terms.push(text);
     }
     terms.extend(client.billing_day.map(|day| format!("billing day {day}")));
     for grant in &client.grants {

@@ -10,12 +10,14 @@ use serde::Serialize;
 use super::server::{AdminArgs, ServerArgs, TIMEOUT};
 use super::{entries, exit_code, print_json};
 use crate::cli::{table, value};
+use crate::rules::{ClientId, Masked, show_descriptor};
 use crate::wire::headgate::v1::{
     CheckRequest, CheckResponse, Descriptor, Limit, ResetRequest, ResetResponse, UsageRequest,
     UsageResponse,
 };
 
 const NO_LIMIT: &str = "no limit applies; `headgate explain` says why";
+const MAY_BE_ID: &str = "nothing is used under this value. If it is an ID, give the secret value itself, which names the counters";
 const DEGRADED: &str = "the store did not answer, so the failure policy did";
 
 #[derive(clap::Args)]
@@ -102,7 +104,7 @@ pub fn ask(
     } else if answer.allowed && answer.limits.is_empty() {
         notes.push(NO_LIMIT);
     }
-    call.print(&answer, &notes, &answer.limits)?;
+    call.print(&answer, &notes, &answer.limits, &answer.secret_keys)?;
     Ok(exit_code(answer.allowed))
 }
 
@@ -115,6 +117,10 @@ pub fn usage(UsageArgs { server, call }: UsageArgs) -> anyhow::Result<ExitCode> 
     if answer.degraded && answer.limits.is_empty() {
         bail!("the store did not answer");
     }
+    if answer.may_be_id {
+        call.print(&answer, &[MAY_BE_ID], &[], &[])?;
+        return Ok(exit_code(false));
+    }
     let mut notes = Vec::new();
     if answer.limits.is_empty() {
         notes.push(NO_LIMIT);
@@ -122,7 +128,7 @@ pub fn usage(UsageArgs { server, call }: UsageArgs) -> anyhow::Result<ExitCode> 
     if answer.degraded {
         notes.push(DEGRADED);
     }
-    call.print(&answer, &notes, &answer.limits)?;
+    call.print(&answer, &notes, &answer.limits, &answer.secret_keys)?;
     Ok(exit_code(!answer.limits.is_empty()))
 }
 
@@ -132,12 +138,16 @@ pub fn reset(ResetArgs { server, call }: ResetArgs) -> anyhow::Result<ExitCode> 
         descriptors: call.descriptors()?,
     };
     let answer: ResetResponse = server.connect()?.post("reset", &request)?;
+    if answer.may_be_id {
+        call.print(&answer, &["nothing was cleared", MAY_BE_ID], &[], &[])?;
+        return Ok(exit_code(false));
+    }
     let note = if answer.limits.is_empty() {
         NO_LIMIT
     } else {
         "cleared"
     };
-    call.print(&answer, &[note], &answer.limits)?;
+    call.print(&answer, &[note], &answer.limits, &answer.secret_keys)?;
     Ok(exit_code(!answer.limits.is_empty()))
 }
 
@@ -158,6 +168,7 @@ impl CallArgs {
         answer: &impl Serialize,
         notes: &[&str],
         limits: &[Limit],
+        secret_keys: &[String],
     ) -> anyhow::Result<()> {
         if self.json {
             return print_json(answer);
@@ -166,8 +177,28 @@ impl CallArgs {
         for note in notes {
             writeln!(out, "{note}")?;
         }
-        Ok(write_limits(&mut out, &self.descriptors, limits)?)
+        let shown: Vec<_> = self
+            .descriptors()?
+            .iter()
+            .map(|descriptor| show(descriptor, secret_keys))
+            .collect();
+        Ok(write_limits(&mut out, &shown, limits)?)
     }
+}
+
+/// A descriptor as text, with the ID of each secret value in its place.
+fn show(descriptor: &Descriptor, secret_keys: &[String]) -> String {
+    let entries = descriptor
+        .entries
+        .iter()
+        .map(|entry| (entry.key.as_bytes(), entry.value.as_bytes()));
+    let masked = Masked::new(entries, |(key, value)| {
+        secret_keys
+            .iter()
+            .any(|secret| secret.as_bytes() == key)
+            .then(|| ClientId::of(key, value))
+    });
+    show_descriptor(masked.entries())
 }
 
 pub(super) fn write_limits(
@@ -176,7 +207,10 @@ pub(super) fn write_limits(
     limits: &[Limit],
 ) -> std::io::Result<()> {
     let row = |limit: &Limit| {
-        let window = value::show_duration(Duration::from_secs(limit.window_seconds));
+        let window = match &*limit.calendar {
+            "" => value::show_duration(Duration::from_secs(limit.window_seconds)),
+            period => format!("calendar {period}"),
+        };
         let rate = match &*limit.algorithm {
             "in_flight" => format!("{} at once", limit.size),
             algorithm => format!("{} per {window}, {algorithm}", limit.requests_per_window),

@@ -4,7 +4,9 @@ use std::io::{BufWriter, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use ahash::AHashMap;
 use anyhow::{Context, ensure};
+use prost::Message;
 use serde_json::json;
 
 use super::server::{AdminArgs, Server};
@@ -31,7 +33,7 @@ pub struct ExportArgs {
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: headgate client import shop shop.jsonl\n\n\
-    Every line is checked before any is written. An exported line replaces its record, and any other sets its fields.")]
+    Every line is checked before any is written. An exported line replaces its record but for its grants, and any other sets its fields.")]
 pub struct ImportArgs {
     #[command(flatten)]
     server: AdminArgs,
@@ -95,6 +97,10 @@ pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
     }
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, "{name} is not UTF-8");
+    ensure!(
+        !text.trim_start().starts_with('['),
+        "{name} is a JSON array, and an import takes one object a line; `jq -c '.[]'` converts it"
+    );
     let lines: Vec<_> = (1..)
         .zip(text.lines())
         .filter(|(_, line)| !line.trim().is_empty())
@@ -104,12 +110,13 @@ pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
     let progress = progress("{msg} {wide_bar} {human_pos} of {human_len}")?;
     progress.set_length(lines.len() as u64);
     let mut is_export = true;
+    let mut seen = SeenClients::default();
     for validate_only in [true, false] {
         progress.set_message(if validate_only { "Checking" } else { "Writing" });
         progress.set_position(0);
         for (position, batch) in batches.iter().enumerate() {
             let parse = |&(number, line): &(usize, &str)| {
-                serde_json::from_str(line).with_context(|| format!("{name}:{number}"))
+                parse_line(line).with_context(|| format!("{name}:{number}"))
             };
             let clients: Vec<Client> = batch
                 .iter()
@@ -126,7 +133,13 @@ pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
             };
             let sent = server.post::<SetClientsResponse>("clients/set", &request);
             if validate_only {
-                sent.context("nothing was imported")?;
+                let checked = sent.context("nothing was imported")?;
+                for ((&(number, _), given), checked) in
+                    batch.iter().zip(&request.clients).zip(checked.clients)
+                {
+                    seen.note(number, given, checked.id)
+                        .with_context(|| format!("nothing was imported: {name}:{number}"))?;
+                }
             } else {
                 sent.with_context(|| {
                     format!(
@@ -150,6 +163,36 @@ pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
         )?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// An error names the field that it is about.
+fn parse_line(line: &str) -> anyhow::Result<Client> {
+    let mut json = serde_json::Deserializer::from_str(line);
+    let client = serde_path_to_error::deserialize(&mut json)?;
+    json.end()?;
+    Ok(client)
+}
+
+/// For each client's ID, the first line that gave it and a digest of what that line sets.
+#[derive(Default)]
+struct SeenClients(AHashMap<String, (usize, blake3::Hash)>);
+
+impl SeenClients {
+    /// Fails if an earlier line gave the same client other fields, since one of the two would be lost.
+    fn note(&mut self, number: usize, given: &Client, id: String) -> anyhow::Result<()> {
+        let fields = Client {
+            value: None,
+            id: String::new(),
+            ..given.clone()
+        };
+        let digest = blake3::hash(&fields.encode_to_vec());
+        let (first, first_digest) = *self.0.entry(id).or_insert((number, digest));
+        ensure!(
+            digest == first_digest,
+            "`value`: line {first} gives the same client in another way; join the two"
+        );
+        Ok(())
+    }
 }
 
 /// Each line comes with its number.

@@ -131,7 +131,7 @@ impl Trial {
         let descriptors = call
             .descriptors
             .iter()
-            .map(|descriptor| owned(&descriptor.masked(active.client_settings(call.domain))))
+            .map(|descriptor| owned(&descriptor.masked(&active.rules, call.domain)))
             .collect();
         drop(call);
         Ok(Outcome {

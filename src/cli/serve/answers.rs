@@ -100,6 +100,14 @@ pub struct Args {
     #[arg(long, env = "HEADGATE_TRUSTED_PROXIES", value_name = "NETWORKS", default_value = value::LOOPBACK)]
     #[arg(value_parser = value::networks)]
     trusted_proxies: Networks,
+    /// Names that the console answers to, besides localhost and IP addresses
+    #[arg(
+        long,
+        env = "HEADGATE_CONSOLE_HOSTS",
+        value_name = "NAME,...",
+        value_delimiter = ','
+    )]
+    console_hosts: Vec<String>,
     /// A file that says who may do what, reloaded on change; without it, anyone may ask for decisions
     #[arg(long, env = "HEADGATE_CALLERS_FILE", value_name = "PATH")]
     callers_file: Option<PathBuf>,
@@ -160,6 +168,7 @@ impl Args {
             response_headers: self.limit_response_headers_enabled.then_some(headers),
             dynamic_metadata: self.response_dynamic_metadata,
             trusted_proxies: self.trusted_proxies,
+            console_hosts: self.console_hosts,
             health_needs_rules: self.healthy_with_at_least_one_config_loaded,
             health_needs_store: self.redis_health_check_active_connection,
         }

@@ -10,7 +10,7 @@ mod telemetry;
 
 use std::io::Write;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -163,4 +163,11 @@ fn identity(
         (None, None) => Ok(None),
         _ => bail!("{prefix}_CERT and {prefix}_KEY must be set together"),
     }
+}
+
+/// Whether the program was started as `ratelimit`, in the place of envoyproxy/ratelimit.
+pub fn has_references_name() -> bool {
+    std::env::args_os()
+        .next()
+        .is_some_and(|program| Path::new(&program).ends_with("ratelimit"))
 }

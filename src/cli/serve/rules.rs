@@ -8,7 +8,7 @@ use anyhow::Context;
 use super::{identity, ignored};
 use crate::cli::check::RuleArgs;
 use crate::cli::value::{self, Map};
-use crate::source::{Source, XdsSettings};
+use crate::source::{Owner, Source, XdsSettings};
 use crate::tls::ClientTls;
 
 #[derive(clap::Args)]
@@ -23,6 +23,14 @@ pub struct Args {
     /// Let a bad rule file hold back only its own domain, at start-up and on reload
     #[arg(long, env = "HEADGATE_ISOLATE_DOMAINS")]
     isolate_domains: bool,
+    /// Let only the files of a folder define a domain; `*` stands for any text. It implies --isolate-domains
+    #[arg(
+        long,
+        env = "HEADGATE_DOMAIN_OWNERS",
+        value_name = "DOMAIN=FOLDER,...",
+        value_delimiter = ','
+    )]
+    domain_owners: Vec<Owner>,
     /// Listen before the first rules load; calls fail until then
     #[arg(long, env = "FORCE_START_WITHOUT_INITIAL_CONFIG")]
     pub force_start_without_initial_config: bool,
@@ -130,7 +138,8 @@ struct Xds {
 
 impl Args {
     pub fn source(&self) -> anyhow::Result<Source> {
-        let isolate_domains = self.isolate_domains;
+        let owners = self.domain_owners.clone();
+        let isolate_domains = self.isolate_domains || !owners.is_empty();
         if let Some(path) = self.rules.clone() {
             let settings = [
                 ("CONFIG_TYPE", self.config_type != ConfigType::File),
@@ -142,6 +151,7 @@ impl Args {
             return Ok(Source::Files {
                 path,
                 isolate_domains,
+                owners,
             });
         }
         if self.config_type == ConfigType::GrpcXdsSotw {
@@ -167,6 +177,7 @@ impl Args {
         Ok(Source::Files {
             path,
             isolate_domains,
+            owners,
         })
     }
 }

@@ -172,7 +172,9 @@ impl Args {
                 .transpose()
                 .context("bad --store");
         }
-        let speaks_of_redis = place.iter().any(|(_, is_set)| *is_set)
+        // The reference always counts in Redis, and its replicas must not count apart after the swap.
+        let speaks_of_redis = super::has_references_name()
+            || place.iter().any(|(_, is_set)| *is_set)
             || self.redis.redis_auth.is_some()
             || self.redis.redis_auth_file.is_some()
             || self.redis.redis_tls

@@ -1,8 +1,14 @@
 //! One client's recent refusals. Its JSON is the stored form, which a test pins.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::limiter::RefusalCause;
+use crate::rules::{
+    ClientId, ClientSettings, DescriptorEntry, Masked, parse_descriptor_bytes,
+    show_whole_descriptor,
+};
 use crate::store::history::KEPT_MS;
 
 const MINUTE_MS: u64 = 60_000;
@@ -25,6 +31,9 @@ pub struct ClientLog {
     pub groups: Vec<RefusalGroup>,
     /// Older refusals than this time were removed to make room, or it is 0.
     pub incomplete_until_ms: u64,
+    /// The keys whose values were stored as IDs. A log without the field does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_keys: Option<BTreeSet<String>>,
 }
 
 /// Refusals of one descriptor, for one reason, that came close together.
@@ -46,6 +55,7 @@ impl ClientLog {
             client,
             groups: Vec::new(),
             incomplete_until_ms: 0,
+            secret_keys: None,
         }
     }
 
@@ -65,9 +75,57 @@ impl ClientLog {
     }
 
     pub fn merge(&mut self, other: &Self) {
+        if let Some(keys) = &other.secret_keys {
+            // What is added may have IDs where this log still has values.
+            self.mask_keys(
+                |key| keys.contains(key),
+                |(key, value)| ClientId::of(key, value),
+            );
+            self.secret_keys
+                .get_or_insert_default()
+                .extend(keys.iter().cloned());
+        }
         self.incomplete_until_ms = self.incomplete_until_ms.max(other.incomplete_until_ms);
         for group in &other.groups {
             self.add(group.clone());
+        }
+    }
+
+    /// Replaces the values of keys that have become secret since the log was written.
+    pub fn mask(&mut self, settings: &ClientSettings) {
+        if !settings.secret_keys.is_empty() {
+            self.mask_keys(
+                |key| settings.may_be_secret_key(key.as_bytes()),
+                |entry| settings.id_of(entry),
+            );
+        }
+    }
+
+    fn mask_keys(
+        &mut self,
+        is_secret: impl Fn(&str) -> bool,
+        id_of: impl Fn(DescriptorEntry<'_>) -> ClientId,
+    ) {
+        let must_hide = |(key, value): DescriptorEntry<'_>| {
+            let key = String::from_utf8_lossy(key);
+            let is_id = match &self.secret_keys {
+                Some(keys) => keys.contains(&*key) && ClientId::parse(value).is_some(),
+                None => ClientId::parse(value).is_some(),
+            };
+            is_secret(&key) && !is_id
+        };
+        let descriptors = self.groups.iter_mut().map(|group| &mut group.descriptor);
+        for text in descriptors.chain([&mut self.client]) {
+            // A text that was cut short may not parse, and then none of it is shown.
+            let Ok(entries) = parse_descriptor_bytes(text.trim_end_matches(",…")) else {
+                *text = "…".into();
+                continue;
+            };
+            let entries = entries.iter().map(|(key, value)| (&key[..], &value[..]));
+            if entries.clone().any(must_hide) {
+                let masked = Masked::new(entries, |entry| must_hide(entry).then(|| id_of(entry)));
+                *text = show_whole_descriptor(masked.entries());
+            }
         }
     }
 

@@ -20,7 +20,7 @@ use super::call::Entry;
 use super::refusal::Refusal;
 use super::{Decision, Descriptor};
 use crate::clock::Clock;
-use crate::rules::{Masked, show_descriptor};
+use crate::rules::{Masked, RuleSet, show_descriptor};
 use crate::store::history::{HistoryKey, HistoryStore, KEPT_MS, SHARDS, Saved};
 use crate::store::{Failure, Store};
 use crate::telemetry::{Metrics, Throttle};
@@ -67,7 +67,7 @@ impl History {
             .hash_one((domain, &descriptor.entries, refusal.cause, counter));
         self.tallies.add(hash, now, || {
             let settings = decision.active.client_settings(domain);
-            let masked = descriptor.masked(settings);
+            let masked = descriptor.masked(decision.rules(), domain).folded(settings);
             let whole = shown(masked.entries());
             let mut logs = vec![(HistoryKey::new(domain, masked.entries()), whole.clone())];
             if descriptor.entries.len() > 1 {
@@ -88,6 +88,11 @@ impl History {
                 domain: String::from_utf8_lossy(&domain[..domain.len().min(MAX_DESCRIPTOR_BYTES)])
                     .into(),
                 descriptor: whole,
+                secret_keys: descriptor
+                    .entries()
+                    .filter(|(key, _)| decision.rules().hides(domain, key))
+                    .map(|(key, _)| String::from_utf8_lossy(key).into())
+                    .collect(),
                 cause: refusal.cause,
                 limit: decision.refusing_name(refusal).unwrap_or_default(),
                 logs,
@@ -99,6 +104,7 @@ impl History {
     pub async fn of_client(
         &self,
         store: &Store,
+        rules: &RuleSet,
         domain: &[u8],
         client: &Masked<'_>,
     ) -> Result<ClientLog, Failure> {
@@ -109,11 +115,16 @@ impl History {
             shown(client.entries()),
         );
         log.incomplete_until_ms = reading.incomplete_until_ms;
-        for stored in reading.values.iter().flatten().filter_map(decode) {
-            log.merge(&stored);
-        }
-        if let Some(unwritten) = self.backlog.lock().get(key) {
-            log.merge(unwritten);
+        let unwritten = self.backlog.lock().get(key).cloned();
+        for mut part in reading
+            .values
+            .iter()
+            .flatten()
+            .filter_map(decode)
+            .chain(unwritten)
+        {
+            part.mask(rules.clients_or_secrets(domain));
+            log.merge(&part);
         }
         let now_ms = self.now_ms();
         log.forget_expired(now_ms);
@@ -127,6 +138,7 @@ impl History {
     pub async fn most_refused(
         &self,
         store: &Store,
+        rules: &RuleSet,
         count: usize,
     ) -> Result<Vec<ClientLog>, Failure> {
         let shards =
@@ -137,6 +149,7 @@ impl History {
         let mut logs: Vec<_> = saved.filter_map(decode).collect();
         for log in &mut logs {
             log.forget_expired(self.now_ms());
+            log.mask(rules.clients_or_secrets(log.domain.as_bytes()));
             log.groups = log.own_groups().cloned().collect();
         }
         logs.retain(|log| !log.groups.is_empty());

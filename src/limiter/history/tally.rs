@@ -1,5 +1,6 @@
 //! The part of the history that is on the path of calls: each worker counts refusals in a table of its own.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use ahash::AHashMap;
@@ -20,6 +21,8 @@ const TABLES: usize = 64;
 pub struct Refused {
     pub domain: String,
     pub descriptor: String,
+    /// The keys whose values are IDs in `descriptor`.
+    pub secret_keys: BTreeSet<String>,
     pub cause: RefusalCause,
     pub limit: String,
     /// The logs that they belong in, each with the client that it is of.

@@ -69,6 +69,7 @@ impl History {
             };
             for (key, client) in refused.logs {
                 let mut log = ClientLog::new(refused.domain.clone(), client);
+                log.secret_keys = Some(refused.secret_keys.clone());
                 log.add(group.clone());
                 self.queue(key, log);
             }

@@ -18,7 +18,9 @@ use super::{Limiter, Settings, overrides};
 use crate::bounds::MAX_LIMITS;
 use crate::clients::{AppliedTerms, DomainRecords};
 use crate::policy::FailurePolicy;
-use crate::rules::{ClientSettings, Domain, Effect, Ledger, Rule, RuleId, RuleLimit, Unit};
+use crate::rules::{
+    ClientId, ClientSettings, Domain, Effect, Ledger, Rule, RuleId, RuleLimit, Unit,
+};
 use crate::store::Check;
 use crate::time::Micros;
 
@@ -277,9 +279,15 @@ fn terms_of(
     let clients = descriptor
         .entries()
         .filter(|(key, _)| settings.is_client_key(key));
-    clients
-        .filter_map(|entry| records.terms(descriptor.id_of(settings, entry)))
-        .collect()
+    let mut terms = AppliedTerms::default();
+    for (key, value) in clients {
+        // A record that is older than its key's `fold` or prefix has the value as it was given.
+        if settings.spelling(key).canonical(value) != value {
+            terms.extend(records.terms(ClientId::of(key, value)));
+        }
+        terms.extend(records.terms(descriptor.id_of(settings, (key, value))));
+    }
+    terms
 }
 
 /// The positions of the descriptors that reserve or settle what another descriptor of the call does too. Of

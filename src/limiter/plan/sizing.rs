@@ -4,7 +4,7 @@ use super::{Descriptor, MatchedDescriptor, Planner};
 use crate::clients::scope_of;
 use crate::limiter::active::meter_of;
 use crate::limiter::{Override, overrides};
-use crate::rules::{Charging, ClientSettings, Rule, RuleLimit};
+use crate::rules::{Charging, ClientId, ClientSettings, Rule, RuleLimit};
 use crate::store::MeterId;
 
 /// Where a limit's size came from.
@@ -124,14 +124,22 @@ impl Planner<'_> {
                 }
             }
         }
-        let scope = || {
-            scope_of(
-                descriptor
-                    .entries()
-                    .map(|entry| descriptor.id_of(settings, entry)),
-            )
+        // A grant that is older than its key's `fold` or prefix names the values as they were given.
+        let scopes = || {
+            [
+                scope_of(
+                    descriptor
+                        .entries()
+                        .map(|entry| descriptor.id_of(settings, entry)),
+                ),
+                scope_of(
+                    descriptor
+                        .entries()
+                        .map(|(key, value)| ClientId::of(key, value)),
+                ),
+            ]
         };
-        let granted = terms.granted(name, limit, scope, now);
+        let granted = terms.granted(name, limit, scopes, now);
         if granted > 0 && !limit.is_unlimited {
             limit.resize(limit.rate.saturating_add(granted));
             source = SizeSource::Grant;

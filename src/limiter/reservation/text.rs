@@ -11,7 +11,7 @@ use crate::bounds::{MAX_DESCRIPTORS, MAX_ENTRIES};
 use crate::limiter::call::StandIn;
 use crate::limiter::naming::CountedEntries;
 use crate::limiter::{ActiveRules, Api, Call, Cost, Descriptor, Error, Invalid, Override};
-use crate::rules::{Domain, Unit};
+use crate::rules::{Domain, Masked, Unit};
 use crate::store::{Cause, Subject};
 
 const VERSION: u8 = 2;
@@ -225,7 +225,12 @@ impl Reservation {
 
 impl Reserved {
     fn new(active: &ActiveRules, domain: Option<&Domain>, descriptor: &Descriptor<'_>) -> Self {
-        let masked = descriptor.masked(domain.map(|domain| &domain.clients));
+        let masked = Masked::new(descriptor.entries(), |entry| {
+            let settings = &domain?.clients;
+            settings
+                .is_secret_key(entry.0)
+                .then(|| settings.id_of(entry))
+        });
         let mut reserved = Self {
             entries: masked
                 .entries()

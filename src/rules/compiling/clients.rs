@@ -5,11 +5,12 @@ use std::sync::Arc;
 use ahash::AHashMap;
 
 use crate::algorithm::Algorithm;
-use crate::rules::ClientSettings;
 use crate::rules::diagnosing::problem::Diagnostics;
 use crate::rules::diagnosing::suggest;
 use crate::rules::reading::limit::LimitSpec;
 use crate::rules::reading::spec::{DomainSpec, RuleSpec};
+use crate::rules::spelling::Spelling;
+use crate::rules::{ClientSettings, GateSource, Selector};
 
 pub fn check(domain: &DomainSpec, envoy_keys: bool, diagnostics: &mut Diagnostics) {
     let settings = &domain.settings;
@@ -30,6 +31,14 @@ pub fn check(domain: &DomainSpec, envoy_keys: bool, diagnostics: &mut Diagnostic
             diagnostics.warn(limit.at.diagnostic(
                 "the gate never sees a request end, so its requests take no slot of this `in_flight` limit",
                 "reserve through Envoy or /v1/check, or use a limit over time",
+            ));
+        }
+    }
+    for rule in domain.rules.iter().flat_map(RuleSpec::with_descendants) {
+        if rule.fold && matches!(rule.selector, Selector::Exact(_) | Selector::Wildcard(_)) {
+            diagnostics.warn(rule.at.diagnostic(
+                "`fold` does not change what `value` matches, so another spelling misses this rule",
+                "use `regex` with `(?i)`, or the key alone",
             ));
         }
     }
@@ -55,7 +64,11 @@ fn check_plans(domain: &DomainSpec, diagnostics: &mut Diagnostics) {
                     "the plan `{plan}` sizes `{}`, but no limit of the domain has that name",
                     size.limit
                 );
-                let fix = match suggest::nearest(&size.limit, named.keys().map(|name| &**name)) {
+                // The search reads every name, so it is made only for a warning that will be shown.
+                let meant = diagnostics
+                    .shows_next_warning()
+                    .then(|| suggest::nearest(&size.limit, named.keys().map(|name| &**name)));
+                let fix = match meant.flatten() {
                     Some(meant) => format!("did you mean `{meant}`?"),
                     None => "give the limit that `name`".into(),
                 };
@@ -89,7 +102,42 @@ pub fn compile(domain: &DomainSpec) -> ClientSettings {
             named_limits(domain)
         },
         ledgers: AHashMap::new(),
+        spellings: spellings(domain),
     }
+}
+
+/// A record belongs to a key and not to a rule, so it follows whichever rule or gate joins the most values.
+fn spellings(domain: &DomainSpec) -> AHashMap<Box<[u8]>, Spelling> {
+    let mut spellings = AHashMap::<Box<[u8]>, Spelling>::new();
+    let join_networks = |spelling: &mut Spelling, prefix: u8| {
+        spelling.ipv6_prefix = Some(spelling.ipv6_prefix.unwrap_or(prefix).min(prefix));
+    };
+    for rule in domain.rules.iter().flat_map(RuleSpec::with_descendants) {
+        if rule.fold || rule.ipv6_prefix.is_some() {
+            let spelling = spellings.entry(rule.key.as_bytes().into()).or_default();
+            spelling.folds |= rule.fold;
+            if let Some(prefix) = rule.ipv6_prefix {
+                join_networks(spelling, prefix);
+            }
+        }
+    }
+    let written_gate = domain.settings.gate.as_ref().map(|(_, gate)| gate);
+    let gate = written_gate.cloned().unwrap_or_default();
+    for (key, source) in gate
+        .descriptors
+        .iter()
+        .flatten()
+        .flat_map(|entry| &entry.choices)
+    {
+        if *source == GateSource::ClientIp {
+            let spelling = spellings.entry(key.as_bytes().into()).or_default();
+            // A domain that has not written its gate may never use it, so a rule's own prefix wins.
+            if written_gate.is_some() || spelling.ipv6_prefix.is_none() {
+                join_networks(spelling, gate.ipv6_prefix);
+            }
+        }
+    }
+    spellings
 }
 
 fn limits_of(domain: &DomainSpec) -> impl Iterator<Item = &LimitSpec> {

@@ -33,6 +33,7 @@ struct OverlayEntry {
     path: Wildcard,
     options: LimitOptions,
     deny: Option<bool>,
+    fold: Option<bool>,
     ipv6_prefix: Option<u8>,
     reservation_timeout: Option<Micros>,
     settings: DomainSettings,
@@ -66,6 +67,7 @@ impl OverlayEntry {
             path: Wildcard::new(fields.text("path").unwrap_or("*")),
             options,
             deny: fields.node("deny").map(|_| fields.flag("deny")),
+            fold: fields.node("fold").map(|_| fields.flag("fold")),
             ipv6_prefix: fields.ipv6_prefix(),
             reservation_timeout: diagnostics
                 .ok_or_report(fields.duration("reservation_timeout"))?,
@@ -75,7 +77,10 @@ impl OverlayEntry {
 
     /// Whether it sets something that a rule without a limit can have.
     fn sets_rule_fields(&self) -> bool {
-        self.deny.is_some() || self.ipv6_prefix.is_some() || self.reservation_timeout.is_some()
+        self.deny.is_some()
+            || self.fold.is_some()
+            || self.ipv6_prefix.is_some()
+            || self.reservation_timeout.is_some()
     }
 
     fn apply(&self, domains: &mut [DomainSpec], diagnostics: &mut Diagnostics) {
@@ -136,6 +141,7 @@ impl OverlayEntry {
 
     fn change(&self, rule: &mut RuleSpec, path: &str, diagnostics: &mut Diagnostics) {
         rule.deny = self.deny.unwrap_or(rule.deny);
+        rule.fold = self.fold.unwrap_or(rule.fold);
         rule.ipv6_prefix = self.ipv6_prefix.or(rule.ipv6_prefix);
         rule.reservation_timeout = self.reservation_timeout.or(rule.reservation_timeout);
         let mut limits = rule.limits.clone();

@@ -41,6 +41,11 @@ pub fn compile(
     };
     for spec in domains {
         compiler.clients = clients::compile(&spec);
+        compiler
+            .set
+            .all_secrets
+            .secret_keys
+            .extend(spec.settings.secret_keys.clone());
         let DomainSpec {
             name,
             settings,
@@ -68,6 +73,9 @@ pub fn compile(
             },
         );
     }
+    let secret_keys = &mut compiler.set.all_secrets.secret_keys;
+    secret_keys.sort_unstable();
+    secret_keys.dedup();
     compiler.set
 }
 
@@ -233,15 +241,16 @@ impl Compiler<'_, '_> {
                 Box::default()
             }
         };
-        let groups_addresses = spec.ipv6_prefix.is_some()
-            || parent.is_some_and(|id| self.set.rules[id].groups_addresses);
+        let respells_on_path = spec.fold
+            || spec.ipv6_prefix.is_some()
+            || parent.is_some_and(|id| self.set.rules[id].respells_on_path);
         let ancestors = std::iter::successors(parent, |&id| self.set.rules[id].parent);
         let has_cidr_or_regex = ancestors
             .map(|id| &self.set.rules[id].selector)
             .chain([&spec.selector])
             .any(|selector| matches!(selector, Selector::Cidr(_) | Selector::Regex(_)));
         let extended = has_cidr_or_regex
-            || groups_addresses
+            || respells_on_path
             || spec.uses_limit_list
             || spec.deny
             || spec.limits.iter().any(|limit| !limit.options.is_empty());
@@ -292,8 +301,9 @@ impl Compiler<'_, '_> {
             value_to_metric: spec.value_to_metric,
             shares_on_path: spec.share_threshold
                 || parent.is_some_and(|id| self.set.rules[id].shares_on_path),
+            fold: spec.fold,
             ipv6_prefix: spec.ipv6_prefix,
-            groups_addresses,
+            respells_on_path,
             extended,
             reservation_timeout,
             origin: self.diagnostics.origin(spec.at),

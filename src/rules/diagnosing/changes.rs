@@ -91,8 +91,9 @@ fn restarts_counters(old: &Rule, new: &Rule) -> bool {
     let same_counter = |one: &RuleLimit, other: &RuleLimit| one.counter() == other.counter();
     let is_kept = |limit| {
         old.shares_on_path == new.shares_on_path
-            && old.groups_addresses == new.groups_addresses
+            && old.respells_on_path == new.respells_on_path
             && old.ipv6_prefix == new.ipv6_prefix
+            && old.fold == new.fold
             && new.limits().iter().any(|other| same_counter(limit, other))
     };
     !new.limits().is_empty() && !old.limits().iter().all(is_kept)

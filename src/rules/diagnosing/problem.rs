@@ -176,6 +176,10 @@ impl<'a> Diagnostics<'a> {
         }
     }
 
+    pub fn shows_next_warning(&self) -> bool {
+        self.kept[Severity::Warning as usize].len() < MAX_KEPT
+    }
+
     pub fn has_errors(&self) -> bool {
         self.counts[Severity::Error as usize] > 0
     }

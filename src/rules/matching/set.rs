@@ -18,6 +18,8 @@ pub struct RuleSet {
     pub calendar_months: bool,
     /// The files that were left out of this set.
     pub held_back: HeldBack,
+    /// The settings for a domain that has no rules. They have the secret keys of all the others.
+    pub(in crate::rules) all_secrets: ClientSettings,
     pub(in crate::rules) domains: AHashMap<Box<[u8]>, Domain>,
     /// The rules of all domains, indexed by id. Each parent comes before its children.
     pub(in crate::rules) rules: Vec<Rule>,
@@ -48,7 +50,42 @@ impl RuleSet {
         domain: &[u8],
         entries: impl Iterator<Item = DescriptorEntry<'a>>,
     ) -> Masked<'a> {
-        Masked::new(self.domain(domain).map(|domain| &domain.clients), entries)
+        let clients = self.clients_or_secrets(domain);
+        Masked::new(entries, |entry| {
+            self.hides(domain, entry.0).then(|| clients.id_of(entry))
+        })
+    }
+
+    /// Whether the values of a key may not be shown.
+    pub(crate) fn hides(&self, domain: &[u8], key: &[u8]) -> bool {
+        // A file that is held back has the list of its domain's secret keys.
+        self.is_held_back(domain) || self.clients_or_secrets(domain).may_be_secret_key(key)
+    }
+
+    /// A domain without rules may be misspelt, so it has the secret keys of all the others.
+    pub(crate) fn clients_or_secrets(&self, domain: &[u8]) -> &ClientSettings {
+        self.domain(domain)
+            .map_or(&self.all_secrets, |domain| &domain.clients)
+    }
+
+    /// The entries of a descriptor as the log may have them. Any value may be a credential, so each is replaced by its ID.
+    pub(crate) fn as_ids<'a>(
+        &self,
+        domain: &[u8],
+        entries: impl Iterator<Item = DescriptorEntry<'a>>,
+    ) -> Masked<'a> {
+        let clients = self.clients_or_secrets(domain);
+        Masked::new(entries, |entry| Some(clients.id_of(entry)))
+    }
+
+    /// Whether these rules keep a key secret that the `earlier` ones did not.
+    pub(crate) fn has_new_secrets(&self, earlier: &Self) -> bool {
+        self.domains().any(|domain| {
+            let known = earlier.domain(domain.name.as_bytes());
+            let was_secret =
+                |key: &str| known.is_some_and(|known| known.clients.is_secret_key(key.as_bytes()));
+            !domain.clients.secret_keys.iter().all(|key| was_secret(key))
+        })
     }
 
     pub(crate) fn domains(&self) -> impl Iterator<Item = &Domain> {

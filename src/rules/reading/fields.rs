@@ -135,7 +135,8 @@ static FIELDS: &[Field] = {
         optional("share_threshold", &[Rule], Flag, "All values that match the pattern or network share one counter."),
         optional("detailed_metric", &[Rule], Flag, "Put the request's values in every part of the metric's name."),
         optional("value_to_metric", &[Rule], Flag, "Put the request's value in this rule's part of the metric's name."),
-optional("ipv6_prefix", &[Rule, Gate, OverlayEntry], Count(1, 128), "Count IPv6 clients by the network of this length."),
+        optional("fold", &[Rule, OverlayEntry], Flag, "Values that differ only in letter case or in the spaces round them are one client."),
+        optional("ipv6_prefix", &[Rule, Gate, OverlayEntry], Count(1, 128), "Count IPv6 clients by the network of this length."),
         optional("metadata", &[Rule], FreeMapping, "Returned to Envoy as dynamic metadata."),
 
         optional("requests_per_unit", &[Limit], Count(0, u32::MAX), "The hits allowed in a window. 0 if absent."),

@@ -56,6 +56,7 @@ pub struct RuleSpec {
     pub share_threshold: bool,
     pub detailed_metric: bool,
     pub value_to_metric: bool,
+    pub fold: bool,
     pub ipv6_prefix: Option<u8>,
     pub reservation_timeout: Option<Micros>,
     pub children: Vec<RuleSpec>,
@@ -160,6 +161,7 @@ impl RuleSpec {
             share_threshold: fields.flag("share_threshold"),
             detailed_metric: fields.flag("detailed_metric"),
             value_to_metric: fields.flag("value_to_metric"),
+            fold: fields.flag("fold"),
             ipv6_prefix: fields.ipv6_prefix(),
             reservation_timeout: diagnostics
                 .ok_or_report(fields.duration("reservation_timeout"))

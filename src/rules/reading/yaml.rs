@@ -216,6 +216,19 @@ fn syntax_error(at: Location, info: &str, text: &str) -> Diagnostic {
     let line = [before.rsplit('\n').next(), after.split('\n').next()]
         .map(Option::unwrap_or_default)
         .concat();
+    // The parser takes such a space for part of the key, and notices only on a later line.
+    let mut lines = before.lines().chain([&*line]).enumerate();
+    if let Some((number, _)) = lines.find(|(_, line)| {
+        line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}')
+    }) {
+        return at.diagnostic(
+            format!(
+                "this is not valid YAML: line {} has a no-break space",
+                (number + 1).min(before.matches('\n').count() + 1)
+            ),
+            "type an ordinary space there",
+        );
+    }
     let fix = if line.contains('\t') {
         "indent with spaces, not tabs"
     } else if line.contains("{{") {

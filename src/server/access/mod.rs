@@ -50,6 +50,8 @@ pub struct Permission {
     endpoint: Endpoint,
     /// It is `None` if anyone may make the call.
     identity: Option<Arc<Identity>>,
+    /// What an unknown caller sent as its token. Only a refund can need it.
+    token: Option<Box<[u8]>>,
 }
 
 impl Permission {
@@ -133,12 +135,22 @@ impl Access {
         {
             return Err(refuse(Some(&identity.caller), Refusal::Verb(verb)));
         }
-        Ok(Permission { endpoint, identity })
+        let token = endpoint
+            .token(headers)
+            .filter(|_| identity.is_none())
+            .map(Box::from);
+        Ok(Permission {
+            endpoint,
+            identity,
+            token,
+        })
     }
 
     /// Checks that the caller may touch what the request touches. A `manage` call that passes is logged.
     pub fn check(&self, permission: &Permission, request: &impl Scoped) -> Result<(), Refusal> {
-        let Permission { endpoint, identity } = permission;
+        let Permission {
+            endpoint, identity, ..
+        } = permission;
         let Some(identity) = identity else {
             return Ok(());
         };
@@ -146,7 +158,7 @@ impl Access {
         let domain = request.domain();
         let refusal = if !caller.has_domain(domain) {
             Some(Refusal::Domain(shown_domain(domain)))
-        } else if !caller.may(Verb::Refund) && request.has_refund() {
+        } else if !caller.may(Verb::Refund) && !request.refunds().is_empty() {
             Some(Refusal::Verb(Verb::Refund))
         } else if !caller.may(Verb::Override) && request.has_override() {
             Some(Refusal::Verb(Verb::Override))
@@ -169,6 +181,17 @@ impl Access {
             );
         }
         Ok(())
+    }
+
+    /// Checks a refund that would lower a bill or end a lockout. Without a callers file, it needs the admin token.
+    pub fn check_guarded_refund(&self, permission: &Permission) -> Result<(), Refusal> {
+        let is_admin = |token| self.is_admin_token(token) == Some(true);
+        if permission.identity.is_some() || permission.token.as_deref().is_some_and(is_admin) {
+            return Ok(());
+        }
+        Err(self
+            .refusals
+            .record(permission.endpoint, None, None, Refusal::GuardedRefund))
     }
 
     /// Returns the caller, or `None` if it does not matter who calls.

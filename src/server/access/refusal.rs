@@ -30,6 +30,10 @@ pub enum Refusal {
         "this call is off: the server has no --callers-file and no readable --admin-token-file"
     )]
     NoAdminToken,
+    #[error(
+        "a refund on a limit with `ledger` or `lockout` needs the admin token, or a caller with the verb `refund`"
+    )]
+    GuardedRefund,
     #[error("the caller lacks the verb `{0}`")]
     Verb(Verb),
     #[error("the caller has no rights in the domain {0:?}")]
@@ -45,7 +49,10 @@ impl Refusal {
     /// The label in `headgate_access_refused_total`.
     fn cause(&self) -> &'static str {
         match self {
-            Self::UnknownCaller(_) | Self::NoCertificate | Self::NoAdminToken => "unknown_caller",
+            Self::UnknownCaller(_)
+            | Self::NoCertificate
+            | Self::NoAdminToken
+            | Self::GuardedRefund => "unknown_caller",
             Self::WrongToken(_) | Self::NeedsAdminToken => "wrong_token",
             Self::Verb(_) => "verb",
             Self::Domain(_) => "domain",

@@ -1,5 +1,6 @@
 //! What each kind of request touches.
 
+use crate::limiter::Descriptor;
 use crate::server::v1::Presented;
 use crate::wire::envoy::service::ratelimit::v3::RateLimitRequest;
 use crate::wire::headgate::v1;
@@ -9,9 +10,9 @@ use crate::wire::headgate::v1;
 pub trait Scoped {
     fn domain(&self) -> &[u8];
 
-    /// Whether it gives hits back.
-    fn has_refund(&self) -> bool {
-        false
+    /// The descriptors that give hits back.
+    fn refunds(&self) -> Vec<Descriptor<'_>> {
+        Vec::new()
     }
 
     /// Whether it asks for a decision under a limit of its own.
@@ -32,8 +33,11 @@ impl Scoped for RateLimitRequest {
         &self.domain
     }
 
-    fn has_refund(&self) -> bool {
-        self.descriptors.iter().any(|it| it.is_negative_hits)
+    fn refunds(&self) -> Vec<Descriptor<'_>> {
+        let refunds = self.descriptors.iter().filter(|it| it.is_negative_hits);
+        refunds
+            .map(|it| Descriptor::new(it.entries.iter().map(|entry| (&entry.key, &entry.value)), 0))
+            .collect()
     }
 
     fn has_override(&self) -> bool {

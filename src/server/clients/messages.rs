@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::clients::{Change, ClientRef, Error, Grant, OwnSize, Record, Restored};
+use crate::clients::{Change, ClientRef, Error, Grant, OwnSize, Record, Restored, end_of};
 use crate::rules::{ClientId, ClientSettings, Size};
 use crate::time::{parse_time, show_time};
 use crate::wire::headgate::v1 as wire;
@@ -48,6 +48,22 @@ pub fn change_of(given: wire::Client, settings: &ClientSettings) -> Result<Chang
     for (limit, own) in given.sizes {
         let field = format!("sizes.{limit}");
         let until = optional_time(&format!("{field}.until"), own.until)?;
+        for later in own.then {
+            let field = format!("{field}.then");
+            let end = time(&format!("{field}.until"), &later.until)?;
+            if until.is_none_or(|until| end <= until) {
+                return Err(client.invalid(
+                    settings,
+                    &field,
+                    "it needs an earlier `until` above it",
+                ));
+            }
+            sizes.push(OwnSize::new(
+                limit.clone(),
+                size(&field, later.size, later.unlimited)?,
+                Some(end),
+            ));
+        }
         if let Some(lasting) = own.afterwards {
             let field = format!("{field}.afterwards");
             if until.is_none() {
@@ -123,20 +139,30 @@ pub fn shown_record(Record { id, name, terms }: Record) -> wire::Client {
 }
 
 fn shown_sizes(sizes: &[OwnSize]) -> BTreeMap<String, wire::ClientSize> {
-    let (lasting, ending): (Vec<_>, Vec<_>) = sizes.iter().partition(|size| size.until.is_none());
+    let mut sizes: Vec<_> = sizes.iter().collect();
+    sizes.sort_by_key(|size| end_of(size.until));
     let mut shown = BTreeMap::<_, wire::ClientSize>::new();
-    for own in lasting.into_iter().chain(ending) {
-        let below = shown.remove(&own.limit);
-        let size = wire::ClientSize {
-            size: own.hits,
-            unlimited: own.hits.is_none(),
-            until: own.until.map(show_time),
-            afterwards: below.map(|below| wire::LastingSize {
-                size: below.size,
-                unlimited: below.unlimited,
+    for own in sizes {
+        let (size, unlimited, until) = (own.hits, own.hits.is_none(), own.until.map(show_time));
+        match (shown.get_mut(&own.limit), until) {
+            (Some(first), Some(until)) => first.then.push(wire::EndingSize {
+                size,
+                unlimited,
+                until,
             }),
-        };
-        shown.insert(own.limit.clone(), size);
+            (Some(first), None) => first.afterwards = Some(wire::LastingSize { size, unlimited }),
+            (None, until) => {
+                shown.insert(
+                    own.limit.clone(),
+                    wire::ClientSize {
+                        size,
+                        unlimited,
+                        until,
+                        ..Default::default()
+                    },
+                );
+            }
+        }
     }
     shown
 }

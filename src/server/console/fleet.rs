@@ -103,7 +103,10 @@ impl<T> LastLook<T> {
 
 async fn most_refused(limiter: &Limiter) -> Option<Vec<ClientLog>> {
     let history = limiter.history.as_ref()?;
-    history.most_refused(&limiter.store, MAX_ROWS).await.ok()
+    history
+        .most_refused(&limiter.store, &limiter.active().ok()?.rules, MAX_ROWS)
+        .await
+        .ok()
 }
 
 impl Quotas {

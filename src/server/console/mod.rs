@@ -10,7 +10,7 @@ mod state;
 use std::sync::Arc;
 
 use axum::extract::{Query, Request, State};
-use axum::middleware::{from_fn_with_state, map_request, map_response};
+use axum::middleware::{from_fn_with_state, map_request_with_state, map_response};
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
@@ -84,29 +84,42 @@ fn routes(app: Arc<App>, on_loopback: bool) -> Router {
                 response,
             )
         }));
-    if on_loopback {
-        routes.layer(map_request(refuse_foreign_host))
-    } else {
-        routes
-    }
-    .with_state(app)
+    routes
+        .layer(map_request_with_state(
+            (app.clone(), on_loopback),
+            refuse_foreign_host,
+        ))
+        .with_state(app)
 }
 
-/// A web page can point its own name at loopback, and would then read clients' values from here.
-async fn refuse_foreign_host(request: Request) -> Result<Request, HttpError> {
+/// A web page can point its own name at this server, and would then read clients' values from here. It cannot
+/// do that with an address, or with a name that the operator has listed.
+async fn refuse_foreign_host(
+    State((app, on_loopback)): State<(Arc<App>, bool)>,
+    request: Request,
+) -> Result<Request, HttpError> {
+    // The reference serves these two under any name, and the scrapers of a cluster use its service's.
+    if !on_loopback && matches!(request.uri().path(), "/rlconfig" | "/stats") {
+        return Ok(request);
+    }
     let host = request
         .headers()
         .get(HOST)
         .and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let is_local = |host: &str| {
-        host.eq_ignore_ascii_case("localhost")
-            || parse_address(host).is_some_and(|it| it.is_loopback())
+    let is_known = |host: &str| {
+        let mut names = app
+            .settings
+            .console_hosts
+            .iter()
+            .map(String::as_str)
+            .chain(["localhost"]);
+        parse_address(host).is_some() || names.any(|name| host.eq_ignore_ascii_case(name))
     };
     match host {
-        Some(host) if is_local(host.host()) => Ok(request),
+        Some(host) if is_known(host.host()) => Ok(request),
         _ => Err(HttpError::new(
             StatusCode::FORBIDDEN,
-            "on loopback, the Host must be localhost or a loopback address",
+            "the Host must be localhost, an IP address, or a name in --console-hosts",
         )),
     }
 }

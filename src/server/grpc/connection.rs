@@ -7,6 +7,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{sleep, timeout};
@@ -157,12 +159,19 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
         self.service.app.connections.note_growth(&self.link, bytes);
     }
 
-    fn dispatch(&mut self, (request, respond): (Request, Respond)) {
+    fn dispatch(&mut self, (request, mut respond): (Request, Respond)) {
         let stream = respond.stream_id().as_u32();
         if let Some(head) = &self.repeated_head
             && self.repeats.lock().was_replaced(stream)
         {
             return self.start(head, request.into_body(), respond);
+        }
+        if let Some(status) = http_error(&request) {
+            let mut response = http::Response::new(());
+            *response.status_mut() = status;
+            // Sending fails only if the caller has gone.
+            let _ = respond.send_response(response, true);
+            return;
         }
         let Some(method) = Method::from_path(request.uri().path()) else {
             self.turns.note_call(unary::timeout(request.headers()));
@@ -184,6 +193,18 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
         self.turns.note_call(head.timeout);
         let app = self.service.app.clone();
         unary::start(app, &self.link, &self.peer, head, body, respond);
+    }
+}
+
+/// The status for a request that is not gRPC, which a browser or a probe may have sent.
+fn http_error(request: &Request) -> Option<StatusCode> {
+    let content_type = request.headers().get(CONTENT_TYPE);
+    if !content_type.is_some_and(|given| given.as_bytes().starts_with(b"application/grpc")) {
+        Some(StatusCode::UNSUPPORTED_MEDIA_TYPE)
+    } else if request.method() != http::Method::POST {
+        Some(StatusCode::METHOD_NOT_ALLOWED)
+    } else {
+        None
     }
 }
 

@@ -28,9 +28,9 @@ pub async fn answer(
             return Err(Status::internal("this is not a method of headgate.v1"));
         }
         Method::Check => {
-            let (decision, reservation) =
-                v1::check(app, &decode(app, permission, message)?, deadline, trace).await?;
-            frame(&v1::answer(&decision, reservation))
+            let request = decode(app, permission, message)?;
+            let (decision, reservation) = v1::check(app, &request, deadline, trace).await?;
+            frame(&v1::answer_check(&request, &decision, reservation))
         }
         Method::Usage => {
             frame(&v1::usage(app, &decode(app, permission, message)?, deadline).await?)
@@ -65,7 +65,7 @@ pub fn decode<M: Message + Default + Scoped>(
     message: Bytes,
 ) -> Result<M, Status> {
     let request = M::decode(message).map_err(malformed)?;
-    app.access.check(permission, &request)?;
+    app.authorize(permission, &request)?;
     Ok(request)
 }
 
@@ -81,7 +81,7 @@ where
         .map_err(malformed)?
         .try_into()
         .map_err(Error::from)?;
-    app.access.check(permission, &request)?;
+    app.authorize(permission, &request)?;
     Ok(request)
 }
 

@@ -8,7 +8,7 @@ use flate2::bufread::GzDecoder;
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
-use crate::bounds::{MAX_DESCRIPTORS, MAX_ENTRIES};
+use crate::bounds::{MAX_CHANGES, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_ITEMS, MAX_RECORD_ITEMS};
 
 /// A message starts with a flag for compression and its length.
 pub const PREFIX: usize = 5;
@@ -18,6 +18,9 @@ pub const PREFIX: usize = 5;
 pub enum TooMany {
     Descriptors,
     Entries,
+    Clients,
+    /// The sizes, grants or fields to clear of one client, or of all together.
+    RecordItems,
 }
 
 /// The length of the message that `body` starts with, including its prefix.
@@ -72,16 +75,42 @@ pub fn count_objects(message: &[u8]) -> Result<usize, TooMany> {
     Ok(objects)
 }
 
-/// As [`count_objects`], for the other requests. Their one list is field 2, and only a client has lists of its own.
-pub fn count_items(message: &[u8]) -> usize {
-    const LISTS_OF_A_CLIENT: [u32; 3] = [5, 10, 12];
-    let count = |item| {
-        1 + LISTS_OF_A_CLIENT
-            .iter()
-            .map(|&list| embedded_messages(item, list).count())
-            .sum::<usize>()
-    };
-    embedded_messages(message, 2).map(count).sum()
+/// As [`count_objects`], for a request whose field 2 is a list of entries.
+pub fn count_entries(message: &[u8]) -> Result<usize, TooMany> {
+    at_most(MAX_ENTRIES, embedded_messages(message, 2)).ok_or(TooMany::Entries)
+}
+
+/// As [`count_objects`], for a request to set clients.
+pub fn count_clients(message: &[u8]) -> Result<usize, TooMany> {
+    const SIZES: u32 = 5;
+    const CLEAR: u32 = 10;
+    const GRANTS: u32 = 12;
+    // A size is the value of an entry of a map, and has a list of its own.
+    const VALUE: u32 = 2;
+    const THEN: u32 = 5;
+    let mut items = at_most(MAX_CHANGES, embedded_messages(message, 2)).ok_or(TooMany::Clients)?;
+    for client in embedded_messages(message, 2) {
+        let sizes = embedded_messages(client, SIZES);
+        let later_sizes = embedded_messages(client, SIZES)
+            .flat_map(|entry| embedded_messages(entry, VALUE))
+            .flat_map(|size| embedded_messages(size, THEN));
+        for count in [
+            at_most(MAX_RECORD_ITEMS, sizes.chain(later_sizes)),
+            at_most(MAX_RECORD_ITEMS, embedded_messages(client, GRANTS)),
+            at_most(MAX_ENTRIES, embedded_messages(client, CLEAR)),
+        ] {
+            items += count.ok_or(TooMany::RecordItems)?;
+        }
+    }
+    if items > MAX_ITEMS {
+        return Err(TooMany::RecordItems);
+    }
+    Ok(items)
+}
+
+/// The length of a list, unless it is longer than `most`.
+fn at_most(most: usize, list: impl Iterator) -> Option<usize> {
+    Some(list.take(most + 1).count()).filter(|&count| count <= most)
 }
 
 /// The embedded messages that have this field number, as far as the input is well formed.

@@ -1,5 +1,7 @@
 //! The gRPC methods that Headgate frames itself.
 
+use super::framing::{TooMany, count_clients, count_entries, count_objects};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     ShouldRateLimit,
@@ -59,11 +61,21 @@ impl Method {
         }
     }
 
-    pub fn has_descriptors(self) -> bool {
-        matches!(
-            self,
-            Self::ShouldRateLimit | Self::Check | Self::Usage | Self::Reset
-        )
+    /// Counts the items in a request's lists before it is decoded, and refuses a list that is too long.
+    pub fn count_items(self, message: &[u8]) -> Result<usize, TooMany> {
+        match self {
+            Self::ShouldRateLimit | Self::Check | Self::Usage | Self::Reset => {
+                count_objects(message)
+            }
+            Self::Why | Self::Grant => count_entries(message),
+            Self::SetClients => count_clients(message),
+            Self::Settle
+            | Self::Renew
+            | Self::GetClient
+            | Self::DeleteClient
+            | Self::ListClients
+            | Self::Ledger => Ok(0),
+        }
     }
 
     /// Whether a small request can ask for much work.

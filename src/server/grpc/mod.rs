@@ -3,6 +3,7 @@
 mod connection;
 mod direct;
 mod framing;
+mod health;
 mod method;
 mod standard;
 mod status;
@@ -47,13 +48,11 @@ impl Service {
         }))
     }
 
-    pub async fn report_health(&self) {
-        self.standard
-            .report(
-                !self.app.draining.is_cancelled(),
-                self.app.why_unhealthy().is_none(),
-            )
-            .await;
+    pub fn report_health(&self) {
+        self.standard.health.send_replace(health::State {
+            is_draining: self.app.draining.is_cancelled(),
+            is_healthy: self.app.why_unhealthy().is_none(),
+        });
     }
 
     /// Never returns.
@@ -66,7 +65,7 @@ impl Service {
         let health = async {
             loop {
                 sleep(TICK).await;
-                self.report_health().await;
+                self.report_health();
             }
         };
         let ((), ()) = tokio::join!(certificates, health);

@@ -6,25 +6,18 @@ use std::sync::Arc;
 use futures_util::TryStreamExt;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
-use tonic_health::ServingStatus;
-use tonic_health::server::{HealthReporter, health_reporter};
+use tonic_health::pb::health_server::HealthServer;
 use tonic_reflection::server::Builder;
 use tower::ServiceExt;
 
+use super::health::{HealthService, State};
 use super::unary::{self, Request, Respond};
 use crate::server::connections::{Link, Permit};
 use crate::wire;
 
-/// `ratelimit` is the reference's name.
-const SERVICES: [&str; 4] = [
-    "ratelimit",
-    "envoy.service.ratelimit.v3.RateLimitService",
-    "headgate.v1.Limiter",
-    "headgate.v1.Clients",
-];
 const MAX_MESSAGE: usize = 4096;
 const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
 const PROBE_BYTES: usize = 4096;
@@ -32,14 +25,13 @@ const STREAM_BYTES: usize = 32 << 10;
 
 pub struct StandardServices {
     routes: Routes,
-    health: HealthReporter,
-    /// What was last reported. Watchers hear of every report, changed or not.
-    reported: Mutex<Option<(bool, bool)>>,
+    pub health: watch::Sender<State>,
 }
 
 impl StandardServices {
     pub fn new() -> anyhow::Result<Self> {
-        let (health, health_service) = health_reporter();
+        let (health, states) = watch::channel(State::default());
+        let health_service = HealthServer::new(HealthService(states));
         let reflection = || {
             let sets = [wire::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET];
             sets.into_iter().fold(
@@ -61,26 +53,7 @@ impl StandardServices {
         Ok(Self {
             routes: routes.prepare(),
             health,
-            reported: Mutex::default(),
         })
-    }
-
-    /// The empty name stands for the process, and the others follow `/healthcheck`.
-    pub async fn report(&self, staying: bool, healthy: bool) {
-        if self.reported.lock().replace((staying, healthy)) == Some((staying, healthy)) {
-            return;
-        }
-        for (name, serving) in [("", staying)]
-            .into_iter()
-            .chain(SERVICES.map(|name| (name, healthy)))
-        {
-            let status = if serving {
-                ServingStatus::Serving
-            } else {
-                ServingStatus::NotServing
-            };
-            self.health.set_service_status(name, status).await;
-        }
     }
 
     pub fn start(

@@ -27,6 +27,8 @@ impl From<TooMany> for Status {
         let invalid = match error {
             TooMany::Descriptors => Invalid::TooManyDescriptors,
             TooMany::Entries => Invalid::TooManyEntries,
+            TooMany::Clients => Invalid::TooManyClients,
+            TooMany::RecordItems => Invalid::TooManyRecordItems,
         };
         limiter::Error::from(invalid).into()
     }

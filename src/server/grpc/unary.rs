@@ -10,13 +10,11 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::time::Instant;
 use tonic::Status;
+use tonic::metadata::MetadataValue;
 
 use super::Method;
 use super::direct::{self, decode};
-use super::framing::{
-    PREFIX, count_items, count_objects, frame, framed_length, gunzip, gunzipped_length,
-    parse_timeout,
-};
+use super::framing::{PREFIX, frame, framed_length, gunzip, gunzipped_length, parse_timeout};
 use crate::server::access::{Endpoint, Peer, Permission, Refusal};
 use crate::server::app::App;
 use crate::server::body::{self, BodyError, MAX_BODY};
@@ -123,11 +121,7 @@ async fn answer(
     if is_compressed {
         message = Box::pin(decompress(app, asked, message, &mut permit)).await?;
     }
-    let objects = if asked.method.has_descriptors() {
-        count_objects(&message)?
-    } else {
-        count_items(&message)
-    };
+    let objects = asked.method.count_items(&message)?;
     permit.grow_to(call_bytes(message.len(), objects))?;
     let answer = if app.is_large(message.len(), objects) || asked.method.is_listing() {
         let (shared, mut moved) = (app.clone(), std::mem::take(trace));
@@ -211,9 +205,12 @@ async fn decompress(
     permit: &mut Permit,
 ) -> Result<Bytes, Status> {
     if !asked.is_gzip {
-        return Err(Status::unimplemented(
-            "a request can be compressed only with gzip",
-        ));
+        let mut status = Status::unimplemented("a request can be compressed only with gzip");
+        status.metadata_mut().insert(
+            "grpc-accept-encoding",
+            MetadataValue::from_static("gzip,identity"),
+        );
+        return Err(status);
     }
     let length = gunzipped_length(&message);
     if length > MAX_BODY {

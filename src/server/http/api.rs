@@ -33,7 +33,7 @@ pub async fn check(
     let (decision, reservation) = v1::check(&app, &request, None, &mut trace).await?;
     Ok(reply::verdict(
         &decision,
-        reservation,
+        v1::answer_check(&request, &decision, reservation),
         StatusCode::TOO_MANY_REQUESTS,
     ))
 }

@@ -14,7 +14,7 @@ use http_body::Body as _;
 use serde::de::DeserializeOwned;
 
 use super::HttpError;
-use crate::bounds::{MAX_DESCRIPTORS, MAX_ENTRIES};
+use crate::bounds::MAX_ITEMS;
 use crate::limiter::{self, Invalid};
 use crate::server::access::{Permission, Scoped};
 use crate::server::app::App;
@@ -69,9 +69,7 @@ fn parse<T: DeserializeOwned>(request: &Request) -> Result<T, HttpError> {
 fn check(app: &App, request: &Request, input: &impl Scoped) -> Result<(), HttpError> {
     // Every request that reaches a route has a permission.
     let permission = request.extensions().get::<Permission>();
-    Ok(app
-        .access
-        .check(permission.ok_or_else(HttpError::no_such_path)?, input)?)
+    Ok(app.authorize(permission.ok_or_else(HttpError::no_such_path)?, input)?)
 }
 
 /// The layer that reads a body, and holds its memory while the handler runs.
@@ -86,10 +84,8 @@ pub async fn read_body(
     let mut permit = Permit::empty(link);
     let bytes = body::read(body.into_data_stream(), declared, MAX_BODY, &mut permit).await?;
 
-    // Every descriptor and entry opens a brace, and the parser stops at the limits on input.
-    let objects = memchr::memchr_iter(b'{', &bytes)
-        .take(MAX_DESCRIPTORS * (1 + MAX_ENTRIES))
-        .count();
+    // Every item of a list opens a brace, and the parser stops at the limits on input.
+    let objects = memchr::memchr_iter(b'{', &bytes).take(MAX_ITEMS).count();
     permit
         .grow_to(call_bytes(bytes.len(), objects))
         .map_err(BodyError::from)?;

@@ -1,7 +1,8 @@
 //! `/v1/gate/{domain}`: a proxy asks about the HTTP request that its headers describe.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
@@ -18,9 +19,14 @@ use crate::limiter::{Api, Call, Descriptor, Verdict};
 use crate::server::access::Permission;
 use crate::server::app::App;
 use crate::server::trace::Trace;
+use crate::server::v1;
+use crate::telemetry::Throttle;
 use crate::wire::headgate::v1::CheckResponse;
 
 const VERDICT: &str = "x-headgate-verdict";
+
+static UNTRUSTED_PROXY: LazyLock<Throttle> =
+    LazyLock::new(|| Throttle::new(Duration::from_secs(60)));
 
 #[derive(Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -61,7 +67,7 @@ pub async fn ask(
     let decided = async {
         let Path(domain) =
             domain.map_err(|error| HttpError::new(StatusCode::BAD_REQUEST, error.body_text()))?;
-        app.access.check(&permission, &domain)?;
+        app.authorize(&permission, &domain)?;
         let Query(options) =
             options.map_err(|error| HttpError::new(StatusCode::BAD_REQUEST, error.body_text()))?;
         let refusal = match options.refusal_status {
@@ -106,6 +112,16 @@ async fn decide(
         ));
     }
     let client = client(peer, headers, &app.settings.trusted_proxies);
+    if headers.contains_key("x-forwarded-for")
+        && !app
+            .settings
+            .trusted_proxies
+            .iter()
+            .any(|network| network.contains(&peer))
+        && UNTRUSTED_PROXY.admit().is_some()
+    {
+        tracing::warn!(%peer, "the gate ignores X-Forwarded-For from this peer, so all clients behind it count as one. If it is your proxy, add it to --trusted-proxies");
+    }
     let request = HttpRequest {
         client: Some(client),
         uri: agreed(headers, ["x-forwarded-uri", "x-original-uri"])?,
@@ -148,7 +164,10 @@ async fn decide(
     let decided = app.limiter.decide(&call, None).await;
     trace.note(call.domain, decided.as_ref());
     let decision = decided?;
-    Ok((decision.verdict, reply::verdict(&decision, None, refusal)))
+    Ok((
+        decision.verdict,
+        reply::verdict(&decision, v1::answer(&decision, None), refusal),
+    ))
 }
 
 /// Walks back from the peer for as long as each hop is trusted to name the one before it.

@@ -8,11 +8,11 @@ use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, StatusCode};
 use serde::Serialize;
 
-use crate::limiter::{self, Decision, Reservation, Verdict};
+use crate::limiter::{self, Decision, Verdict};
 use crate::server::access::Refusal;
 use crate::server::body::BodyError;
-use crate::server::v1;
 use crate::time::SECOND;
+use crate::wire::headgate::v1::CheckResponse;
 
 /// Why a request got no decision.
 #[derive(Debug, Serialize, utoipa::ToSchema)]
@@ -25,17 +25,13 @@ pub struct HttpError {
 }
 
 /// The status, rate limit headers and body that stand for a decision.
-pub fn verdict(
-    decision: &Decision,
-    reservation: Option<Reservation>,
-    refusal: StatusCode,
-) -> Response {
+pub fn verdict(decision: &Decision, body: CheckResponse, refusal: StatusCode) -> Response {
     let status = match decision.verdict {
         Verdict::Allowed | Verdict::Shadowed => StatusCode::OK,
         Verdict::Refused => refusal,
         Verdict::Denied => StatusCode::FORBIDDEN,
     };
-    let mut response = (status, Json(v1::answer(decision, reservation))).into_response();
+    let mut response = (status, Json(body)).into_response();
     let headers = response.headers_mut();
     if let Some(headline) = decision.headline() {
         headers.insert("x-ratelimit-limit", headline.size.into());

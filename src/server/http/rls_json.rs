@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::{HttpError, Input};
 use crate::bounds::{MAX_DESCRIPTORS, MAX_ENTRIES};
+use crate::limiter;
 use crate::server::access::Scoped;
 use crate::server::app::App;
 use crate::server::rls;
@@ -47,9 +48,22 @@ impl Scoped for Request {
         self.domain.as_deref().unwrap_or_default().as_bytes()
     }
 
-    fn has_refund(&self) -> bool {
-        self.descriptors()
-            .any(|it| it.is_negative_hits == Some(true))
+    fn refunds(&self) -> Vec<limiter::Descriptor<'_>> {
+        fn text(field: &Option<String>) -> &str {
+            field.as_deref().unwrap_or_default()
+        }
+        let refunds = self
+            .descriptors()
+            .filter(|it| it.is_negative_hits == Some(true));
+        refunds
+            .map(|it| {
+                let entries = it.entries.iter().flat_map(|list| &list.0);
+                limiter::Descriptor::new(
+                    entries.map(|entry| (text(&entry.key), text(&entry.value))),
+                    0,
+                )
+            })
+            .collect()
     }
 
     fn has_override(&self) -> bool {

@@ -220,7 +220,10 @@ impl Sender<'_> {
                 "{}: the store refuses a command that ledgers and reservations need; `headgate doctor` says which",
                 self.endpoint
             ))),
-            Unusable::Malformed => JobError::Failed(Cause::Rejected.because(format_args!(
+            // The reference's keys hold clients' values, which may be secret.
+Unusable::Malformed if  self.context.settings.envoy_keys => JobError::Failed(Cause::Rejected.because(format_args!(
+"{}: a key in slot {} does not hold a counter; delete it", self.endpoint, super::connection::slot_of(key)))),
+Unusable::Malformed => JobError::Failed(Cause::Rejected.because(format_args!(
                 "{}: the key {} does not hold a counter; delete it",
                 self.endpoint,
                 key.escape_ascii()

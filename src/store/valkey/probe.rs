@@ -173,6 +173,9 @@ impl Probe<'_> {
         let Some(foreign_tag) = random_tag(|slot| !self.serves(slot)) else {
             return Ok(Reach::OneTag);
         };
+        if self.corrupts_cross_slot_writes().await {
+            return Ok(Reach::OneTag);
+        }
         match self
             .ask(
                 "cross_slot",
@@ -185,6 +188,15 @@ impl Probe<'_> {
             Ok(_) | Err(CommandError::Reply(_)) => Ok(Reach::OneTag),
             Err(broken) => Err(broken),
         }
+    }
+
+    /// Valkey 9.0.0 and 9.0.1 damage data when they load an AOF with a transaction that spans slots
+    /// (valkey-io/valkey issue 2995). No trial can show that, so here the version has to do.
+    async fn corrupts_cross_slot_writes(&self) -> bool {
+        let info = self.connection.call("INFO", vec!["server".into()]).await;
+        info.ok()
+            .and_then(|info| info.as_string())
+            .is_some_and(|info| has_cross_slot_fault(&info))
     }
 
     /// The address may be one server, a server that wants one slot a script, or a sharding proxy.
@@ -271,4 +283,27 @@ fn random_tag(is_wanted: impl Fn(u16) -> bool) -> Option<u64> {
     }
     std::iter::repeat_with(|| fastrand::u64(..))
         .find(|tag| is_wanted(slot_of(format!("{tag:016x}").as_bytes())))
+}
+
+fn has_cross_slot_fault(info: &str) -> bool {
+    info.lines()
+        .any(|line| matches!(line, "valkey_version:9.0.0" | "valkey_version:9.0.1"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_two_releases_have_the_cross_slot_fault() {
+        let has_fault = |version| {
+            has_cross_slot_fault(&format!(
+                "redis_version:7.2.4\r\nvalkey_version:{version}\r\n"
+            ))
+        };
+        assert_eq!(
+            ["8.1.4", "9.0.0", "9.0.1", "9.0.2", "9.0.10"].map(has_fault),
+            [false, true, true, false, false]
+        );
+    }
 }
