@@ -170,6 +170,7 @@ impl Scenario {
 
 fn envoy_answer(decision: &Decision) -> RateLimitResponse {
     let settings = ApiSettings {
+        console_hosts: Vec::new(),
         response_headers: Some(["limit", "remaining", "reset"].map(String::from)),
         request_headers: None,
         per_unit_headers: true,
