@@ -29,7 +29,7 @@ const JSON_FIELDS: &[(&str, &str)] = &[
     ),
     (
         "LimitOverride.requests_per_unit",
-        "#[serde(alias = \"requestsPerUnit\")] #[schema(format = Int64, maximum = 4294967295_u64)]",
+        "#[serde(alias = \"requestsPerUnit\")] #[schema(maximum = 1000000000000_u64)]",
     ),
     (
         "LimitOverride.unit_multiplier",
@@ -71,12 +71,32 @@ const JSON_FIELDS: &[(&str, &str)] = &[
     ("Grant.hits", WHOLE),
     ("GrantRequest.hits", WHOLE),
     ("EndingSize.unlimited", OMIT_FALSE),
-    ("CheckResponse.secret_keys", OMIT_NONE),
+    ("CheckResponse.secret_keys", "#[serde(default)]"),
     ("UsageResponse.secret_keys", OMIT_NONE),
     ("ResetResponse.secret_keys", OMIT_NONE),
     ("UsageResponse.may_be_id", OMIT_FALSE),
     ("ResetResponse.may_be_id", OMIT_FALSE),
-    ("Limit.calendar", OMIT_EMPTY),
+    ("ResetRequest.limit", OMIT_EMPTY),
+    (
+        "SettleRequest.costs",
+        "#[serde(default, deserialize_with = \"json::descriptors\", skip_serializing_if = \"Vec::is_empty\")]",
+    ),
+    ("Grant.revoked", OMIT_FALSE),
+    ("GrantRequest.revoke", OMIT_FALSE),
+    ("LedgerRequest.entries", ENTRIES),
+    ("CreditRequest.entries", ENTRIES),
+    ("ClientSize.overage", OPTIONAL_WHOLE),
+    ("EndingSize.overage", OPTIONAL_WHOLE),
+    ("LastingSize.overage", OPTIONAL_WHOLE),
+    ("ClientSize.unlimited_overage", OMIT_FALSE),
+    ("EndingSize.unlimited_overage", OMIT_FALSE),
+    ("LastingSize.unlimited_overage", OMIT_FALSE),
+    ("Event.before", OBJECT),
+    ("Event.after", OBJECT),
+    ("Event.limit", OMIT_EMPTY),
+    ("Event.order", OMIT_EMPTY),
+    ("Event.period_start", OMIT_EMPTY),
+    ("Event.period_end", OMIT_EMPTY),
     ("ClientSize.unlimited", OMIT_FALSE),
     ("LastingSize.unlimited", OMIT_FALSE),
     ("Entry.value", "#[serde(default)]"),
@@ -89,7 +109,6 @@ const JSON_FIELDS: &[(&str, &str)] = &[
         #[schema(value_type = Option<String>, pattern = "^[0-9]{1,9}(\\.[0-9]{1,9})?s$")]"#,
     ),
     ("Limit.descriptor", "#[schema(maximum = 1023)]"),
-    ("Limit.remaining", "#[schema(format = Int64)]"),
 ];
 /// The messages that are read strictly, and in which any field may be left out.
 const SPARSE_INPUTS: &[&str] = &[
@@ -102,6 +121,8 @@ const SPARSE_INPUTS: &[&str] = &[
     "ListClientsRequest",
     "GrantRequest",
     "LedgerRequest",
+    "CreditRequest",
+    "EventsRequest",
 ];
 const OMITTED_IF_ABSENT: &[&str] = &[
     "EndingSize.size",
@@ -116,6 +137,13 @@ const OMITTED_IF_ABSENT: &[&str] = &[
     "ClientSize.until",
     "ClientSize.afterwards",
     "LastingSize.size",
+    "ClientSize.overage",
+    "EndingSize.overage",
+    "LastingSize.overage",
+    "Client.period_start",
+    "Event.percent",
+    "Event.used",
+    "Event.size",
 ];
 const OMIT_ABSENT: &str = "#[serde(skip_serializing_if = \"Option::is_none\")]";
 const OMIT_EMPTY: &str = "#[serde(default, skip_serializing_if = \"String::is_empty\")]";
@@ -123,11 +151,13 @@ const OMIT_FALSE: &str = "#[serde(default, skip_serializing_if = \"std::ops::Not
 const OMIT_NONE: &str = "#[serde(default, skip_serializing_if = \"Vec::is_empty\")]";
 const RECORD_ITEMS: &str =
     "#[serde(deserialize_with = \"json::record_items\", skip_serializing_if = \"Vec::is_empty\")]";
+const OBJECT: &str =
+    "#[serde(default, with = \"json::object\")] #[schema(value_type = Option<Object>)]";
 const NAME: &str = "#[serde(deserialize_with = \"json::name\")]";
 const WHOLE: &str = "#[serde(deserialize_with = \"json::whole\")]";
 const OPTIONAL_WHOLE: &str = "#[serde(deserialize_with = \"json::optional_whole\")]";
 const ENTRIES: &str = "#[serde(deserialize_with = \"json::entries\")] #[schema(max_items = 64)]";
-const COST: &str = "#[serde(default, deserialize_with = \"json::optional_whole\")] #[schema(format = Int64, maximum = 4294967295_u64)]";
+const COST: &str = "#[serde(default, deserialize_with = \"json::optional_whole\")] #[schema(maximum = 1000000000000_u64)]";
 const DESCRIPTORS: &str =
     "#[serde(deserialize_with = \"json::descriptors\")] #[schema(min_items = 1, max_items = 1024)]";
 
@@ -165,17 +195,7 @@ pub fn generate() -> Result<(), Box<dyn Error>> {
             .iter()
             .map(|&field| (field.to_owned(), OMIT_ABSENT)),
     );
-    for field in [
-        "Limit.size",
-        "Limit.requests_per_window",
-        "LedgerRow.size",
-        "ClientSize.size",
-        "LastingSize.size",
-        "Grant.hits",
-        "GrantRequest.hits",
-    ] {
-        fields.push((field.to_owned(), "#[schema(format = Int64)]"));
-    }
+
     for request in ["CheckRequest", "UsageRequest", "ResetRequest"] {
         fields.push((format!("{request}.domain"), "#[schema(min_length = 1)]"));
         fields.push((format!("{request}.descriptors"), DESCRIPTORS));

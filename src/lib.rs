@@ -33,8 +33,10 @@ mod cli;
 mod clients;
 mod clock;
 mod embed;
+mod events;
 #[cfg(feature = "server")]
 mod gate;
+mod ledger;
 mod limiter;
 mod memory_limit;
 mod policy;
@@ -45,6 +47,7 @@ mod secret;
 mod server;
 mod source;
 mod store;
+mod tasks;
 mod telemetry;
 mod time;
 mod tls;

@@ -55,6 +55,16 @@ impl MemoryLimit {
         self.0 / 32 * 3
     }
 
+    /// The bytes of usage that may wait for the store.
+    pub fn pending_usage_bytes(self) -> usize {
+        self.0 / 8
+    }
+
+    /// The bytes of written usage that are kept in case the store loses it.
+    pub fn kept_batch_bytes(self) -> usize {
+        self.0 / 16
+    }
+
     /// The part of those bytes that calls may hold while they wait for a limit.
     pub fn waiting_bytes(self) -> usize {
         self.0 / 16

@@ -21,6 +21,7 @@ pub enum Period {
 }
 
 impl Period {
+    pub const ALL: [Self; 4] = [Self::Day, Self::Week, Self::Month, Self::Year];
     pub fn name(self) -> &'static str {
         match self {
             Self::Day => "day",
@@ -35,7 +36,7 @@ impl Period {
 pub struct Calendar {
     pub zone: TimeZone,
     pub period: Period,
-    /// It is set for months wherever clients can have a billing day.
+    /// It is set for months and years wherever clients can have a billing day.
     pub billing: Option<BillingDay>,
 }
 
@@ -46,12 +47,18 @@ pub struct BillingDay {
     pub day: i8,
     /// When the client got this day, if that can still matter.
     pub changed: Option<Micros>,
+    /// That change took back the one before it, so a period that had run on gets its old end again.
+    pub is_undone: bool,
+    /// From this instant on, periods are counted from it, as a subscription's are. It cuts the period before it short.
+    pub anchor: Option<Micros>,
 }
 
 impl BillingDay {
     pub const FIRST: Self = Self {
         day: 1,
         changed: None,
+        is_undone: false,
+        anchor: None,
     };
 
     /// After this long, no period that was open at a change of day is still running.
@@ -67,10 +74,22 @@ impl Calendar {
         }
     }
 
-    /// A period that was open when the billing day changed runs on to the first such day from its `end`.
-    /// This returns that day, if the period is still running at `now`.
+    /// The end of a period that was to end at `end`, if the client's billing has changed that. A period that was
+    /// open when the billing day changed runs on to the first such day from its `end`.
     pub fn run_on(&self, end: Micros, now: Micros) -> Option<Micros> {
-        let changed = self.billing?.changed?;
+        let billing = self.billing?;
+        if let Some(anchor) = billing.anchor {
+            // From the anchor on, a period with any other end than the current one's began before it.
+            let is_current = now >= anchor
+                && [1, 2]
+                    .map(|ahead| self.period_start(now, ahead))
+                    .contains(&end);
+            return (!is_current).then_some(end.min(anchor));
+        }
+        let changed = billing.changed?;
+        if billing.is_undone && end > self.period_end(now) && end < self.period_start(now, 2) {
+            return Some(self.period_end(now));
+        }
         let is_running = end > now || (end > changed && end > self.period_start(now, 0));
         // Without this bound, a day that keeps changing would make a period last for ever.
         let is_within_reach = end <= self.period_start(now, 2);
@@ -103,6 +122,45 @@ impl Calendar {
 
     /// The start of the period `ahead` periods after the one that holds `time`.
     pub fn period_start(&self, time: Micros, ahead: i32) -> Micros {
+        match self.billing.and_then(|billing| billing.anchor) {
+            Some(anchor) if time >= anchor => self.start_from_anchor(anchor, time, ahead),
+            Some(anchor) => {
+                let usual = |ahead| self.usual_start(time, ahead);
+                match (1..=ahead).find(|&ahead| usual(ahead) >= anchor) {
+                    Some(cut) => self.start_from_anchor(anchor, anchor, ahead - cut),
+                    None => usual(ahead),
+                }
+            }
+            None => self.usual_start(time, ahead),
+        }
+    }
+
+    fn start_from_anchor(&self, anchor: Micros, time: Micros, ahead: i32) -> Micros {
+        let local = |time: Micros| {
+            Timestamp::from_microsecond(time as i64)
+                .unwrap_or(Timestamp::MAX)
+                .to_zoned_datetime(self.zone.clone())
+        };
+        let (first, now) = (local(anchor), local(time));
+        let months = if self.period == Period::Year { 12 } else { 1 };
+        let start = |periods: i32| {
+            first
+                .saturating_add((periods * months).months())
+                .timestamp()
+                .as_microsecond() as u64
+        };
+        let elapsed = (i32::from(now.year() - first.year()) * 12
+            + i32::from(now.month() - first.month()))
+            / months;
+        let current = if start(elapsed) > time {
+            elapsed - 1
+        } else {
+            elapsed
+        };
+        start(current + ahead)
+    }
+
+    fn usual_start(&self, time: Micros, ahead: i32) -> Micros {
         let today = Timestamp::from_microsecond(time as i64)
             .map_or(Date::MAX, |at| self.zone.to_datetime(at).date());
         let first_day = match self.period {
@@ -111,7 +169,11 @@ impl Calendar {
                 (7 * ahead - i32::from(today.weekday().to_monday_zero_offset())).days(),
             ),
             Period::Month => self.first_day_of_month(today, ahead),
-            Period::Year => today.first_of_year().saturating_add(ahead.years()),
+            Period::Year => {
+                let day = self.billing.map_or(1, |billing| billing.day);
+                let first = today.first_of_year().saturating_add((day - 1).days());
+                first.saturating_add((ahead - i32::from(today < first)).years())
+            }
         };
         let start = self
             .zone

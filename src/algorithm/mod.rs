@@ -5,9 +5,10 @@
 
 mod calendar;
 mod fixed_window;
-mod in_flight;
 mod sliding_log;
 mod sliding_window;
+mod slots;
+mod stored_limit;
 mod token_bucket;
 mod wait;
 
@@ -16,12 +17,10 @@ use std::sync::Arc;
 
 pub use calendar::{BillingDay, Calendar, Period};
 pub use fixed_window::FixedWindow;
-pub use in_flight::{
-    Found, MAX_IN_FLIGHT, Presentation, Presenter, RETRY_FOR_A_SLOT, ReservationId, Reservations,
-    Standing,
-};
 pub use sliding_log::SlidingLog;
 pub use sliding_window::SlidingWindow;
+pub use slots::{MAX_IN_FLIGHT, RETRY_FOR_A_SLOT, Slots};
+pub use stored_limit::StoredLimit;
 pub use token_bucket::TokenBucket;
 pub use wait::Room;
 
@@ -29,10 +28,16 @@ use crate::time::{Micros, SECOND};
 
 /// Fifty years, which is under 2^51.
 pub const MAX_WINDOW: Micros = 50 * 365 * 86_400 * SECOND;
-/// Counts and costs saturate here, far above the largest limit.
+/// The largest cost, and the largest size of a fixed window: a million dollars in millionths.
+pub const MAX_AMOUNT: u64 = 1_000_000_000_000;
+/// An unlimited size is shown as this.
+pub const SHOWN_AS_UNLIMITED: u64 = u32::MAX as u64;
+/// A ceiling that no count reaches.
+pub const NO_CEILING: u64 = 1 << 52;
+/// Counts saturate here, above the largest limit.
 pub const MAX_COUNT: u64 = (1 << 40) - 1;
 /// A log keeps an entry for each call that it admits.
-pub const MAX_LOG_LIMIT: u32 = 100_000;
+pub const MAX_LOG_LIMIT: u64 = 100_000;
 
 /// The numbers are part of counters' names, and of the script's input.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -74,11 +79,12 @@ impl Algorithm {
     }
 
     /// The largest size that a limit can have, since some algorithms store each call.
-    pub fn max_size(self) -> u32 {
+    pub fn max_size(self) -> u64 {
         match self {
             Self::SlidingLog => MAX_LOG_LIMIT,
             Self::InFlight => MAX_IN_FLIGHT,
-            Self::FixedWindow | Self::SlidingWindow | Self::TokenBucket => u32::MAX,
+            Self::FixedWindow => MAX_AMOUNT,
+            Self::SlidingWindow | Self::TokenBucket => u32::MAX.into(),
         }
     }
 }
@@ -88,14 +94,20 @@ impl Algorithm {
 pub struct Limit {
     pub algorithm: Algorithm,
     /// Hits a window.
-    pub rate: u32,
+    pub rate: u64,
     /// A bucket's burst; for the others, the rate.
-    pub capacity: u32,
+    pub capacity: u64,
     /// Hits are counted, but always fit.
     pub is_unlimited: bool,
     /// From one second to [`MAX_WINDOW`]. For calls in flight, it is the timeout of a reservation.
     pub window: Micros,
     pub alignment: Alignment,
+    /// The hits that a quota allows beyond its size and its credit. [`NO_CEILING`] is any number.
+    pub overage: u64,
+    /// All the credit that the client has ever had for this quota, spent or not.
+    pub credit: u64,
+    /// Until this time, a window that opens ends at it. A grant pins its period in this way.
+    pub pinned_end: Option<Micros>,
 }
 
 /// Where a fixed window starts.
@@ -111,7 +123,7 @@ pub enum Alignment {
 
 impl Limit {
     /// A limit of `rate` hits in each `window`, with no burst or alignment of its own.
-    pub fn new(algorithm: Algorithm, rate: u32, window: Micros) -> Self {
+    pub fn new(algorithm: Algorithm, rate: u64, window: Micros) -> Self {
         Self {
             algorithm,
             rate,
@@ -119,15 +131,18 @@ impl Limit {
             is_unlimited: false,
             window,
             alignment: Alignment::Epoch,
+            overage: 0,
+            credit: 0,
+            pinned_end: None,
         }
     }
 
-    /// The most that can be used after a call that fits.
+    /// The most that can be used after a call that fits, apart from credit.
     pub fn ceiling(&self) -> u64 {
         match self.algorithm {
-            _ if !self.is_unlimited => self.capacity.into(),
-            Algorithm::InFlight => MAX_IN_FLIGHT.into(),
-            _ => 1 << 52,
+            _ if !self.is_unlimited => (self.capacity + self.overage).min(NO_CEILING),
+            Algorithm::InFlight => MAX_IN_FLIGHT,
+            _ => NO_CEILING,
         }
     }
 
@@ -143,27 +158,31 @@ impl Limit {
         if self.algorithm == Algorithm::SlidingLog {
             return self.resize(MAX_LOG_LIMIT);
         }
-        (self.rate, self.capacity, self.is_unlimited) = (u32::MAX, u32::MAX, true);
+        (self.rate, self.capacity, self.is_unlimited) =
+            (SHOWN_AS_UNLIMITED, SHOWN_AS_UNLIMITED, true);
     }
 
     /// Changes the rate. A bucket's burst scales with it.
-    pub fn resize(&mut self, rate: u32) {
+    pub fn resize(&mut self, rate: u64) {
         let rate = rate.min(self.algorithm.max_size());
         self.capacity = if self.rate == 0 {
             rate
         } else {
-            let scaled = (u64::from(self.capacity) * u64::from(rate)).div_ceil(self.rate.into());
-            scaled.try_into().unwrap_or(u32::MAX)
+            let (scaled, rest) = mul_div(self.capacity, rate, self.rate);
+            (scaled + u64::from(rest > 0)).min(self.algorithm.max_size())
         };
         self.rate = rate;
         self.is_unlimited = false;
     }
 
-    /// One of `shares` equal parts of this limit, rounded up.
+    /// One of `shares` equal parts of this limit, rounded up. It has no credit, which only the store can spend.
     pub fn divided_by(&self, shares: NonZeroU32) -> Self {
+        let share = |hits: u64| hits.div_ceil(shares.get().into());
         Self {
-            rate: self.rate.div_ceil(shares.get()),
-            capacity: self.capacity.div_ceil(shares.get()),
+            rate: share(self.rate),
+            capacity: share(self.capacity),
+            overage: share(self.overage),
+            credit: 0,
             ..self.clone()
         }
     }
@@ -174,7 +193,7 @@ impl Limit {
         if self.algorithm != Algorithm::TokenBucket {
             return taken_at;
         }
-        let (refill_time, _) = mul_div(kept, self.window, self.rate.max(1).into());
+        let (refill_time, _) = mul_div(kept, self.window, self.rate.max(1));
         taken_at + refill_time.min(MAX_WINDOW)
     }
 
@@ -189,6 +208,9 @@ impl Limit {
 
     /// The end of the fixed window that holds `time`.
     pub fn window_end(&self, time: Micros) -> Micros {
+        if let Some(end) = self.pinned_end.filter(|&end| time < end) {
+            return end;
+        }
         match &self.alignment {
             Alignment::Epoch => time - time % self.window + self.window,
             Alignment::FirstCall => time + self.window,
@@ -215,6 +237,11 @@ pub trait Meter {
 
     fn used(&self, limit: &Limit, now: Micros) -> u64;
 
+    /// The most that can be used after a call that fits.
+    fn ceiling(&self, limit: &Limit) -> u64 {
+        limit.ceiling()
+    }
+
     /// The part of [`Meter::used`] that a refund can lower.
     fn refundable(&self, limit: &Limit, now: Micros) -> u64 {
         self.used(limit, now)
@@ -234,7 +261,7 @@ pub trait Meter {
     /// The reset time to report. If `refused_hits` did not fit, it is the time until they would, or
     /// one window if they never can. Otherwise it is the time until nothing is used.
     fn reset(&self, limit: &Limit, now: Micros, refused_hits: Option<u64>) -> Micros {
-        let capacity = u64::from(limit.capacity);
+        let capacity = limit.capacity;
         match refused_hits {
             None => self.until_used(limit, now, 0),
             Some(hits) if hits > capacity => limit.window,
@@ -250,7 +277,7 @@ pub enum Counter {
     SlidingWindow(SlidingWindow),
     SlidingLog(Box<SlidingLog>),
     TokenBucket(TokenBucket),
-    InFlight(Box<Reservations>),
+    InFlight(Box<Slots>),
 }
 
 impl Counter {
@@ -274,10 +301,30 @@ impl Counter {
         }
     }
 
+    /// Makes the counter unspent. Credit that was spent stays spent.
+    pub fn clear(&mut self, limit: &Limit, now: Micros) {
+        let credit_spent = self.window().credit_spent;
+        *self = Self::unspent(limit.algorithm);
+        if let Self::FixedWindow(window) = self {
+            window.credit_spent = credit_spent;
+        }
+        self.meter().advance(limit, now);
+    }
+
+    /// The state of a fixed window. It is all zeros for any other counter.
+    pub fn window(&self) -> FixedWindow {
+        match self {
+            Self::FixedWindow(window) => *window,
+            _ => FixedWindow::default(),
+        }
+    }
+
     /// How long until nothing about the counter matters any more.
     pub fn lifetime(&mut self, limit: &Limit, now: Micros) -> Micros {
-        if let Self::InFlight(reservations) = self {
-            return reservations.lifetime(now);
+        match self {
+            Self::InFlight(slots) => return slots.lifetime(limit, now),
+            Self::FixedWindow(window) if window.credit_spent > 0 => return MAX_WINDOW,
+            _ => {}
         }
         if self.meter().used(limit, now) == 0 {
             return 0;

@@ -11,12 +11,8 @@ impl Probe {
         Self(
             Counter::unspent(algorithm),
             Limit {
-                algorithm,
-                rate,
-                capacity,
-                window,
-                is_unlimited: false,
-                alignment: Alignment::Epoch,
+                capacity: capacity.into(),
+                ..Limit::new(algorithm, rate.into(), window)
             },
         )
     }

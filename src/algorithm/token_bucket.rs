@@ -28,7 +28,7 @@ impl TokenBucket {
 
 /// A bucket can be empty and one burst in debt.
 fn deepest_debt(limit: &Limit) -> u64 {
-    2 * u64::from(limit.capacity)
+    2 * limit.capacity
 }
 
 impl Meter for TokenBucket {
@@ -40,7 +40,7 @@ impl Meter for TokenBucket {
         );
         if now > self.at {
             if self.spent > 0 {
-                let (tokens, fraction) = mul_div(now - self.at, limit.rate.into(), limit.window);
+                let (tokens, fraction) = mul_div(now - self.at, limit.rate, limit.window);
                 let progress = self.progress + fraction;
                 self.fill(
                     tokens.saturating_add(progress / limit.window),
@@ -65,11 +65,8 @@ impl Meter for TokenBucket {
 
     fn undo(&mut self, limit: &Limit, _: Micros, hits: u64, taken_at: Micros) {
         // Without the take the bucket might have been full, and the refill since would have spilled.
-        let (spilled, fraction) = mul_div(
-            self.at.saturating_sub(taken_at),
-            limit.rate.into(),
-            limit.window,
-        );
+        let (spilled, fraction) =
+            mul_div(self.at.saturating_sub(taken_at), limit.rate, limit.window);
         if spilled < hits {
             let borrowed = u64::from(self.progress < fraction);
             self.fill(
@@ -86,7 +83,7 @@ impl Meter for TokenBucket {
         if limit.rate == 0 {
             return limit.window;
         }
-        let rate = u64::from(limit.rate);
+        let rate = limit.rate;
         let (whole_tokens, fraction) = mul_div(limit.window, self.spent - room - 1, rate);
         let wait =
             whole_tokens.saturating_add((fraction + limit.window - self.progress).div_ceil(rate));

@@ -33,7 +33,7 @@ impl Limit {
     /// The time from a reading until `hits` more can all have passed, if nobody else spends. It is `None`
     /// where the reading does not show that.
     pub fn expected_wait(&self, room: Room, hits: u64) -> Option<Micros> {
-        let capacity = u64::from(self.capacity);
+        let capacity = self.capacity;
         if room.used + hits <= self.ceiling() {
             return Some(0);
         }
@@ -44,7 +44,7 @@ impl Limit {
                 .or(Some(room.reset)),
             Algorithm::TokenBucket => {
                 let refill_time =
-                    |tokens: u64| tokens.saturating_mul(self.window) / u64::from(self.rate.max(1));
+                    |tokens: u64| tokens.saturating_mul(self.window) / self.rate.max(1);
                 Some(match hits.checked_sub(room_at_reset) {
                     Some(more) => room.reset.saturating_add(refill_time(more)),
                     None => room.reset.saturating_sub(refill_time(room_at_reset - hits)),
@@ -61,16 +61,14 @@ impl Limit {
     /// The least time in which `queued` hits can all pass, one call after another, on a counter that
     /// has `used` spent and reports `reset`. It is `None` if they all fit now.
     pub fn least_wait(&self, used: u64, reset: Micros, queued: u64) -> Option<Micros> {
-        let capacity = u64::from(self.capacity);
+        let capacity = self.capacity;
         let excess = (used.min(capacity) + queued).saturating_sub(capacity);
         if excess == 0 || capacity == 0 || self.is_unlimited {
             return None;
         }
         let wait = match self.algorithm {
             // A bucket's use is rounded up, so the first token may be about to arrive.
-            Algorithm::TokenBucket => {
-                (excess - 1).saturating_mul(self.window) / u64::from(self.rate.max(1))
-            }
+            Algorithm::TokenBucket => (excess - 1).saturating_mul(self.window) / self.rate.max(1),
             Algorithm::FixedWindow => {
                 let further_windows = (excess - 1) / capacity;
                 further_windows

@@ -61,6 +61,8 @@ enum Command {
     Client(Box<remote::client::Command>),
     /// List what each client has used of a limit on a running server
     Ledger(remote::ledger::Args),
+    /// List the changes to clients and the thresholds that they crossed, on a running server
+    Events(remote::events::Args),
     /// Make a token for a caller, and print its entry for the callers file
     Token(token::Args),
     /// Check a store, and say how Headgate would count on it and what to change
@@ -130,6 +132,7 @@ pub fn main() -> ExitCode {
         Command::Why(args) => remote::why::run(args),
         Command::Client(command) => remote::client::run(*command),
         Command::Ledger(args) => remote::ledger::run(args),
+        Command::Events(args) => remote::events::run(args),
         Command::Token(args) => token::run(args),
         Command::Doctor(args) => doctor::run(*args),
     };

@@ -15,6 +15,7 @@ use crate::limiter::{
 use crate::rules::RuleSet;
 use crate::server::change_of;
 use crate::store::{Capacity, Store};
+use crate::tasks::Tasks;
 use crate::telemetry::Metrics;
 use crate::time::{Micros, SECOND};
 use crate::wire::headgate::v1 as wire;
@@ -26,7 +27,7 @@ const SWEEP_CALLS: usize = 1 << 15;
 
 pub struct Simulation {
     pub active: Arc<ActiveRules>,
-    limiter: Limiter,
+    limiter: Arc<Limiter>,
     time: SimulatedTime,
     metrics: Arc<Metrics>,
     capacity: Capacity,
@@ -45,8 +46,15 @@ impl Simulation {
             counters: max_counters,
             log_bytes: usize::MAX / 4,
         };
-        let store = Store::in_memory(capacity, time.clock(), metrics.clone());
-        let limiter = Limiter::new(store, settings, metrics.clone());
+        let limiter = start(
+            Settings {
+                keeps_ledgers: false,
+                ..settings
+            },
+            capacity,
+            &time,
+            &metrics,
+        );
         limiter.install(rules);
         Ok(Self {
             active: limiter.active()?,
@@ -62,7 +70,7 @@ impl Simulation {
         self.time.set(now);
         self.calls_until_sweep -= 1;
         if self.calls_until_sweep == 0 {
-            self.limiter.store.sweep();
+            self.limiter.store.counters.sweep();
             // A sweep visits every counter, so as many calls pay for the next one.
             self.calls_until_sweep = self.limiter.store.health().counters.max(SWEEP_CALLS);
         }
@@ -84,27 +92,52 @@ impl Simulation {
             .iter()
             .map(|client| change_of(client.clone(), settings))
             .collect::<Result<_, _>>()?;
-        at_once(self.limiter.set_clients(domain, &changes, WriteMode::Write)).map(drop)
+        at_once(
+            self.limiter
+                .admin("")
+                .set_clients(domain, &changes, WriteMode::Write),
+        )
+        .map(drop)
     }
 
     pub fn grant(&mut self, now: Micros, order: &GrantOrder) -> anyhow::Result<()> {
         self.time.set(now);
-        at_once(self.limiter.grant(order)).map(drop)
+        at_once(self.limiter.admin("").grant(order)).map(drop)
     }
 
     /// Drops every counter and every record.
     pub fn forget(&mut self) {
-        self.limiter.store =
-            Store::in_memory(self.capacity, self.time.clock(), self.metrics.clone());
-        for records in self.limiter.clients.all() {
-            records.forget();
-        }
+        self.limiter = start(
+            self.limiter.settings.clone(),
+            self.capacity,
+            &self.time,
+            &self.metrics,
+        );
+        self.limiter.install(self.active.rules.clone());
     }
 
     /// How many live counters were dropped for want of room.
     pub fn evicted(&self) -> u64 {
         self.metrics.counters_evicted.get()
     }
+}
+
+fn start(
+    settings: Settings,
+    capacity: Capacity,
+    time: &SimulatedTime,
+    metrics: &Arc<Metrics>,
+) -> Arc<Limiter> {
+    Limiter::new(
+        Store::in_memory(
+            capacity,
+            time.clock(),
+            metrics.clone(),
+            Tasks::without_background(),
+        ),
+        settings,
+        metrics.clone(),
+    )
 }
 
 fn at_once<T>(work: impl Future<Output = Result<T, Error>>) -> anyhow::Result<T> {

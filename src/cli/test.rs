@@ -85,7 +85,7 @@ struct Step {
     every: Option<Span>,
     expect: Expect,
     /// This and the next are of the last of the `times` calls.
-    remaining: Option<u32>,
+    remaining: Option<u64>,
     retry_after: Option<Span>,
 }
 
@@ -94,7 +94,7 @@ struct Step {
 #[serde(deny_unknown_fields)]
 struct Grant {
     limit: String,
-    hits: u32,
+    hits: u64,
     id: String,
 }
 
@@ -266,6 +266,7 @@ impl Step {
             simulation.grant(
                 first,
                 &GrantOrder {
+                    revoke: false,
                     domain: domain.into(),
                     entries,
                     limit: limit.clone(),

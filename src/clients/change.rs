@@ -3,17 +3,20 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ahash::AHashSet;
+use ahash::{AHashMap, AHashSet};
 
 use super::Error;
 use super::record::{Grant, Name, OwnSize, Record, Terms};
 use super::table::Table;
+use crate::algorithm::{BillingDay, MAX_WINDOW};
 use crate::bounds::MAX_RECORD_ITEMS;
 use crate::rules::{ClientId, ClientSettings, correction, show_descriptor};
-use crate::time::Micros;
+use crate::time::{Micros, SECOND};
 
 pub const MAX_VALUE_BYTES: usize = 512;
 const MAX_NOTE_BYTES: usize = 512;
+/// A time that is this little in the past was meant as now.
+const JUST_NOW: Micros = 60 * SECOND;
 /// The key under which Envoy sends a network as one client.
 const MASKED_ADDRESS_KEY: &str = "masked_remote_address";
 
@@ -34,6 +37,7 @@ pub struct Change {
     pub blocked: Option<bool>,
     pub blocked_until: Option<Micros>,
     pub billing_day: Option<u32>,
+    pub period_start: Option<Micros>,
     pub note: Option<String>,
     /// The fields to remove first, such as `plan` or `sizes.calls`.
     pub clear: Vec<String>,
@@ -177,7 +181,7 @@ impl Change {
         let has_passed = |end: Option<Micros>| !is_restored && end.is_some_and(|end| end <= now);
         let keeps_plan = is_restored && current.is_some_and(|terms| terms.plan == self.plan);
         if let Some(plan) = &self.plan
-            && !settings.plans.contains_key(&**plan)
+            && settings.plan(plan).is_none()
             && !keeps_plan
         {
             return invalid(
@@ -200,7 +204,7 @@ impl Change {
                 return invalid(&format!("{field}.until"), "it is in the past");
             }
             match settings.named_limits.get(&*size.limit) {
-                Some(&algorithm) if let Err(cause) = size.size().check(algorithm) => {
+                Some(&limit) if let Err(cause) = size.allowance().check(limit) => {
                     return invalid(&field, &cause);
                 }
                 None if !is_restored => {
@@ -219,6 +223,21 @@ impl Change {
         if self.blocked == Some(false) && self.blocked_until.is_some() {
             return invalid("blocked_until", "it cannot go with `blocked: false`");
         }
+        if has_passed(
+            self.period_start
+                .map(|start| start.saturating_add(JUST_NOW)),
+        ) {
+            return invalid("period_start", "it must be now or later");
+        }
+        if self
+            .period_start
+            .is_some_and(|start| start > now + MAX_WINDOW)
+        {
+            return invalid("period_start", "it is over 50 years away");
+        }
+        if self.period_start.is_some() && self.billing_day.is_some() && !is_restored {
+            return invalid("period_start", "it cannot go with `billing_day`");
+        }
         if self.billing_day.is_some_and(|day| !(1..=31).contains(&day)) {
             return invalid("billing_day", "it must be from 1 to 31");
         }
@@ -235,7 +254,7 @@ impl Change {
         for field in &self.clear {
             if !clear(&mut Terms::default(), field) {
                 let cause = format!(
-                    "`{field}` is not one of plan, sizes, sizes.NAME, blocked, blocked_until, billing_day and note"
+                    "`{field}` is not one of plan, sizes, sizes.NAME, blocked, blocked_until, billing_day, period_start and note"
                 );
                 return invalid("clear", &cause);
             }
@@ -245,17 +264,42 @@ impl Change {
 
     pub(super) fn apply(&self, record: &mut Record, now: Micros) {
         let terms = Arc::make_mut(&mut record.terms);
-        let day_before = terms.billing_day.unwrap_or(1);
+        let before = Terms {
+            grants: Vec::new(),
+            sizes: Vec::new(),
+            plan: None,
+            note: None,
+            ..*terms
+        };
         terms.remove_expired(now);
         if let Some(restored) = &self.restores {
             // A grant was paid for, so one that the export lacks stays.
+            let known: AHashMap<_, _> = terms
+                .grants
+                .iter()
+                .map(|grant| (grant.id.clone(), grant.clone()))
+                .collect();
+            // One that has been revoked since the export stays revoked.
+            let as_made = |grant: Grant| match known.get(&grant.id) {
+                Some(known) if known.revoked_hits > 0 => known.clone(),
+                known => Grant {
+                    made: known.map_or(now, |known| known.made),
+                    ..grant
+                },
+            };
             let exported: AHashSet<_> = restored.grants.iter().map(|grant| &grant.id).collect();
             let since = terms
                 .grants
                 .drain(..)
                 .filter(|grant| !exported.contains(&grant.id));
             *terms = Terms {
-                grants: restored.grants.iter().cloned().chain(since).collect(),
+                grants: restored
+                    .grants
+                    .iter()
+                    .cloned()
+                    .map(as_made)
+                    .chain(since)
+                    .collect(),
                 ..Terms::default()
             };
         }
@@ -273,17 +317,52 @@ impl Change {
             (_, until) => terms.block(until),
         }
 
-        if let Some(restored) = &self.restores {
-            terms.billing_day_changed = restored.billing_day_changed;
+        self.change_periods(terms, &before, now);
+        terms.remove_expired(now);
+    }
+
+    /// Notes how the client's periods have changed from those that it had `before`.
+    fn change_periods(&self, terms: &mut Terms, before: &Terms, now: Micros) {
+        match (self.period_start, self.billing_day) {
+            (Some(start), _) if self.restores.is_some() => terms.period_start = Some(start),
+            // A repeat must not start one more allowance.
+            (Some(start), _)
+                if before
+                    .period_start
+                    .is_some_and(|known| start <= known && known <= now) =>
+            {
+                terms.period_start = before.period_start
+            }
+            (Some(start), _) => terms.period_start = Some(start.max(now)),
+            (None, Some(_)) => terms.period_start = None,
+            (None, None) => {}
         }
-        let knows_last_change = self
+        let (day, day_before) = (
+            terms.billing_day.unwrap_or(1),
+            before.billing_day.unwrap_or(1),
+        );
+        let has_changed =
+            day != day_before || (before.period_start.is_some() && terms.period_start.is_none());
+        let exported_change = self
             .restores
             .as_ref()
-            .is_some_and(|restored| restored.billing_day_changed.is_some());
-        if terms.billing_day.unwrap_or(1) != day_before && !knows_last_change {
-            terms.billing_day_changed = Some(now);
+            .and_then(|restored| restored.billing_day_changed);
+        let is_recent = before
+            .billing_day_changed
+            .is_some_and(|changed| now < changed + BillingDay::CHANGE_MATTERS_FOR);
+        if has_changed {
+            terms.is_billing_day_undone = is_recent
+                && before.earlier_billing_day == Some(day)
+                && !before.is_billing_day_undone;
+            terms.earlier_billing_day = Some(day_before);
+            terms.billing_day_changed = exported_change
+                .filter(|_| !terms.is_billing_day_undone)
+                .or(Some(now));
+        } else {
+            (terms.earlier_billing_day, terms.is_billing_day_undone) =
+                (before.earlier_billing_day, before.is_billing_day_undone);
+            terms.billing_day_changed = exported_change.or(before.billing_day_changed);
         }
-        terms.remove_expired(now);
     }
 }
 
@@ -296,6 +375,7 @@ fn clear(terms: &mut Terms, field: &str) -> bool {
         "blocked_until" => terms.blocked_until = None,
         "billing_day" => terms.billing_day = None,
         "note" => terms.note = None,
+        "period_start" => terms.period_start = None,
         _ => match field.strip_prefix("sizes.") {
             Some(limit) => terms.sizes.retain(|size| size.limit != limit),
             None => return false,

@@ -1,292 +1,231 @@
-//! Keeps a replica's records current, by following the store's log of writes. It also notes the times in
-//! which a ledger may have missed calls.
+//! Keeps a replica's records current, by following each domain's log of writes.
+//!
+//! A writer sends a signal, so one small read tells of changes in any domain. Each domain's log is also looked at in
+//! turn, since the store can lose writes without a word.
 
-use std::sync::Weak;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ahash::AHashSet;
-use bytes::Bytes;
 use tokio::time::sleep;
 
-use super::record::Record;
-use super::{DomainRecords, WriteMode};
-use crate::clock::Clock;
-use crate::rules::ClientId;
-use crate::store::Failure;
-use crate::store::valkey::{BUCKETS, Gap, LogPosition, RecordId, StoredRecords, Written};
+use super::healing::Absence;
+use super::{Clients, DomainRecords};
+use crate::store::records::{BUCKETS, LogPosition, RecordId};
+use crate::store::{Failure, signals};
 use crate::telemetry::Throttle;
-use crate::time::Micros;
 
-/// Each look at the log is one small script, however many records there are.
+/// A signal's topic is this, followed by the domain.
+pub const TOPIC: &str = "records ";
 const INTERVAL: Duration = Duration::from_millis(200);
-const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+/// Within this many turns, every domain that has records is looked at.
+const TURNS_A_ROUND: usize = 15;
+const TURNS_BETWEEN_EVICTION_CHECKS: usize = 10;
+/// Where the store does not say whether it evicts, its records are counted after this many turns.
+const TURNS_BETWEEN_BLIND_COUNTS: usize = 20;
+const TURNS_BETWEEN_TIDYING: usize = 18_000;
 const IDS_PER_READ: usize = 500;
+/// The store's log has this many writes. A replica that is further behind has missed some, and the store has lost none.
+const LOG_LENGTH: u64 = 10_000;
 
-/// How far the table has followed the store.
-#[derive(Default)]
-pub struct Progress {
-    position: LogPosition,
-    /// The records that the table kept when the store was found emptied.
-    lost: AHashSet<ClientId>,
-    /// What the store has been found to have lost since this was last taken.
-    loss: Option<Loss>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Loss {
-    /// As after a failover.
-    LatestWrites,
-    Everything,
-}
-
-impl Progress {
-    /// Whether a record that the store lacks in this epoch was lost, and not deleted.
-    pub fn may_have_lost(&self, id: ClientId, epoch: &Bytes) -> bool {
-        self.lost.contains(&id) || self.was_emptied_by(epoch)
-    }
-
-    fn was_emptied_by(&self, epoch: &Bytes) -> bool {
-        !self.position.epoch.is_empty() && self.position.epoch != epoch
-    }
+/// How hard to look.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    Log,
+    /// Also count each bucket's records, since eviction takes a bucket and leaves the log.
+    Buckets,
 }
 
 /// Runs until the records are no longer wanted.
-pub async fn follow(records: Weak<DomainRecords>, clock: Clock) {
-    let (failures, losses) = (
-        Throttle::new(WARNING_INTERVAL),
-        Throttle::new(WARNING_INTERVAL),
-    );
-    let mut last_whole = None;
-    while let Some(records) = records.upgrade()
-        && let Some(stored) = &records.stored
-    {
-        let followed = records.look(stored, &mut last_whole, &clock).await;
-        if records.is_loaded() {
-            records.delays_readiness.store(false, Relaxed);
+pub async fn follow(clients: Weak<Clients>) {
+    let (mut watcher, mut evictions) = (signals::Watcher::default(), Evictions::new());
+    for turn in 1.. {
+        sleep(INTERVAL).await;
+        let Some(clients) = clients.upgrade() else {
+            return;
+        };
+        let mut domains = clients.all();
+        domains.sort_by(|one, other| one.domain.cmp(&other.domain));
+        let mut depth = Depth::Log;
+        if clients.store.is_shared() {
+            if turn % TURNS_BETWEEN_EVICTION_CHECKS == 0
+                && evictions
+                    .have_grown(&clients)
+                    .await
+                    .unwrap_or(turn % TURNS_BETWEEN_BLIND_COUNTS == 0)
+            {
+                depth = Depth::Buckets;
+            }
+            if !domains.is_empty() {
+                let changed = watcher
+                    .news(&clients.store, TOPIC)
+                    .await
+                    .unwrap_or_default();
+                for records in changed
+                    .iter()
+                    .filter_map(|domain| clients.domains.get(&**domain))
+                {
+                    records.is_look_due.store(true, SeqCst);
+                }
+            }
         }
-        let domain = records.domain();
-        if let Err(failure) = followed
-            && failures.admit().is_some()
-        {
-            tracing::warn!(domain, cause = %failure, "cannot read clients' records, so those in memory stay in force");
+        for (position, records) in domains.iter().enumerate() {
+            let has_records = !records.table.is_empty();
+            let round = if has_records {
+                domains.len().min(TURNS_A_ROUND)
+            } else {
+                domains.len()
+            };
+            let is_its_turn =
+                turn % round == position % round || (has_records && depth == Depth::Buckets);
+            if records.is_look_due.load(SeqCst) || (is_its_turn && clients.store.is_shared()) {
+                records.start_look(depth);
+            }
+            if turn % TURNS_BETWEEN_TIDYING == 0 {
+                // What fails now is tried again in an hour.
+                let _ = records.remove_old_tombstones().await;
+            }
         }
-        if records.lost() > 0 && losses.admit().is_some() {
-            tracing::warn!(
-                domain,
-                records = records.lost(),
-                "the store has lost clients' records, which this replica still holds. \
-                Restore them with `headgate client export` from this replica and `headgate client import`"
+    }
+}
+
+/// The store's count of evicted keys, as it was last read.
+struct Evictions {
+    seen: Option<u64>,
+    warnings: Throttle,
+}
+
+impl Evictions {
+    fn new() -> Self {
+        Self {
+            seen: None,
+            warnings: Throttle::new(Duration::from_secs(60)),
+        }
+    }
+
+    /// It is `None` if the store does not say.
+    async fn have_grown(&mut self, clients: &Clients) -> Option<bool> {
+        let evicted = clients.store.tables.evictions().await.ok()??;
+        let Some(seen) = self.seen.replace(evicted) else {
+            return Some(evicted > 0);
+        };
+        let keys = evicted.saturating_sub(seen);
+        clients.metrics.store_evictions.inc_by(keys);
+        if keys > 0 && self.warnings.admit().is_some() {
+            tracing::error!(
+                keys,
+                "the store is evicting keys, so counts are being lost. Give it more memory, and set `maxmemory-policy noeviction`"
             );
         }
-        drop(records);
-        sleep(INTERVAL).await;
+        Some(keys > 0)
     }
 }
 
 impl DomainRecords {
-    /// Notes a time in which the domain's ledgers missed calls.
-    pub fn note_gap(&self, start: Micros, end: Micros) {
-        let mut gap = self.unreported_gap.lock();
-        let known = gap.unwrap_or(Gap { start, end });
-        *gap = Some(Gap {
-            start: known.start.min(start),
-            end: known.end.max(end),
-        });
+    /// Looks at the store in the background, unless a look is under way.
+    pub(super) fn start_look(self: &Arc<Self>, depth: Depth) {
+        if self.is_looking.swap(true, SeqCst) {
+            return;
+        }
+        self.is_look_due.store(false, SeqCst);
+        let records = self.clone();
+        drop(self.store.tasks.finish(None, async move {
+            if let Err(failure) = records.look(depth).await {
+                records.is_look_due.store(true, SeqCst);
+                if records.failures.admit().is_some() {
+                    tracing::warn!(domain = records.domain(), cause = %failure, "cannot follow clients' records, so those in memory stay in force");
+                }
+            }
+            records.is_looking.store(false, SeqCst);
+        }));
     }
 
-    /// The times in which any replica knows the domain's ledgers to have missed calls.
-    pub async fn gaps(&self) -> Result<Vec<Gap>, Failure> {
-        let Some(stored) = &self.stored else {
-            return Ok(Vec::new());
-        };
-        let unreported = *self.unreported_gap.lock();
-        let mut gaps = stored.gaps().await?;
-        gaps.extend(unreported);
-        Ok(gaps)
+    /// Brings the table up to date.
+    pub async fn catch_up(&self) -> Result<(), Failure> {
+        self.look(Depth::Log).await
     }
 
-    /// `last_whole` is when the store was last seen up.
-    async fn look(
-        &self,
-        stored: &StoredRecords,
-        last_whole: &mut Option<Micros>,
-        clock: &Clock,
-    ) -> Result<(), Failure> {
-        let mut progress = self.progress.lock().await;
-        let caught_up = self.catch_up(stored, &mut progress).await;
-        let (loss, has_epoch) = (progress.loss.take(), !progress.position.epoch.is_empty());
-        drop(progress);
-
-        let (now, is_up) = (clock.now(), stored.is_store_up());
-        let keeps_ledgers = self.keeps_ledgers.load(Relaxed);
-        match (loss, *last_whole) {
-            _ if !keeps_ledgers => {}
-            (Some(Loss::Everything), _) => self.note_gap(0, now),
-            (_, Some(since)) if loss.is_some() || !is_up => self.note_gap(since, now),
-            _ => {}
-        }
-        if is_up && caught_up.is_ok() {
-            *last_whole = Some(now);
-        }
-        caught_up?;
-
-        let gap = *self.unreported_gap.lock();
-        if keeps_ledgers && (!has_epoch || (is_up && gap.is_some())) {
-            stored.add_gap(gap).await?;
-            self.unreported_gap
-                .lock()
-                .take_if(|current| Some(*current) == gap);
+    async fn look(&self, depth: Depth) -> Result<(), Failure> {
+        let mut position = self.position.lock().await;
+        self.follow_log(&mut position).await?;
+        // Buckets that could not be written back are counted again.
+        if depth == Depth::Buckets || self.lost.load(Relaxed) > 0 {
+            let held: Vec<_> = (0..BUCKETS)
+                .map(|bucket| (bucket, self.table.ids_in(bucket).len()))
+                .filter(|(_, held)| *held > 0)
+                .collect();
+            let buckets: Vec<_> = held.iter().map(|(bucket, _)| *bucket).collect();
+            let stored = self.store.records.lengths(&self.domain, &buckets).await?;
+            let short = held
+                .iter()
+                .zip(stored)
+                .filter(|((_, held), stored)| stored < held);
+            self.read_buckets(
+                &short.map(|((bucket, _), _)| *bucket).collect::<Vec<_>>(),
+                Absence::Lost,
+            )
+            .await?;
         }
         Ok(())
     }
 
-    /// Brings a write that the store has confirmed into force here.
-    pub(super) async fn apply_own_write(
-        &self,
-        stored: &StoredRecords,
-        written: Written,
-        records: &[(ClientId, Option<Record>)],
-        mode: WriteMode,
-    ) {
-        let mut progress = self.progress.lock().await;
-        let position = &progress.position;
-        if position.epoch == written.after.epoch && position.write > written.after.write {
-            return;
-        }
-        if *position == written.before && mode == WriteMode::Write {
-            progress.position = written.after;
-        } else if self.catch_up(stored, &mut progress).await.is_ok() {
-            return;
-        }
-        for (id, record) in records {
-            self.put(&mut progress, *id, record.as_ref());
-        }
-    }
-
-    pub(super) fn put(&self, progress: &mut Progress, id: ClientId, record: Option<&Record>) {
-        match record {
-            Some(record) => self.table.insert(record),
-            None => self.table.remove(id),
-        }
-        if !progress.lost.is_empty() && progress.lost.remove(&id) {
-            self.lost.store(progress.lost.len(), Relaxed);
-        }
-    }
-
-    async fn catch_up(
-        &self,
-        stored: &StoredRecords,
-        progress: &mut Progress,
-    ) -> Result<(), Failure> {
+    async fn follow_log(&self, position: &mut LogPosition) -> Result<(), Failure> {
         loop {
-            let changes = stored.changes(&progress.position).await?;
-            let epoch = &changes.position.epoch;
-            let is_same_epoch = match changes.ids.filter(|_| self.is_loaded()) {
-                Some(ids) => self.read_changed(stored, progress, epoch, ids).await?,
-                None => self.read_all(stored, progress, epoch).await?,
-            };
-            if !is_same_epoch {
-                continue;
+            let changes = self.store.records.changes(&self.domain, position).await?;
+            match changes.ids {
+                Some(ids) if self.is_loaded() || changes.position.write == 0 => {
+                    self.read_changed(ids).await?
+                }
+                _ => {
+                    let is_far_behind = changes.position.epoch == position.epoch
+                        && changes.position.write >= position.write + LOG_LENGTH;
+                    let absence = if is_far_behind {
+                        Absence::Removed
+                    } else {
+                        Absence::Lost
+                    };
+                    self.read_buckets(&(0..BUCKETS).collect::<Vec<_>>(), absence)
+                        .await?;
+                }
             }
-            progress.position = changes.position;
+            *position = changes.position;
             if !self.is_loaded.swap(true, Release) {
                 self.loaded.notify_waiters();
             }
-            if changes.has_more {
-                continue;
+            if !changes.has_more {
+                return Ok(());
             }
-            if changes.is_restored && !progress.lost.is_empty() {
-                tracing::warn!(
-                    domain = self.domain(),
-                    records = progress.lost.len(),
-                    "dropped the lost records that the import did not have"
-                );
-                for id in std::mem::take(&mut progress.lost) {
-                    self.table.remove(id);
-                }
-                self.lost.store(0, Relaxed);
-            }
-            return Ok(());
         }
     }
 
-    /// This and [`Self::read_all`] return false if the store was emptied meanwhile.
-    async fn read_changed(
-        &self,
-        stored: &StoredRecords,
-        progress: &mut Progress,
-        epoch: &Bytes,
-        mut ids: Vec<RecordId>,
-    ) -> Result<bool, Failure> {
+    async fn read_changed(&self, mut ids: Vec<RecordId>) -> Result<(), Failure> {
         ids.sort_unstable();
         ids.dedup();
         for ids in ids.chunks(IDS_PER_READ) {
-            let (found_epoch, records) = stored.read(ids).await?;
-            if found_epoch != epoch {
-                return Ok(false);
-            }
-            for (&id, bytes) in ids.iter().zip(records) {
-                self.put_stored(progress, ClientId(id), &bytes);
-            }
+            let stored = self.store.records.read(&self.domain, ids).await?;
+            let repairs = ids
+                .iter()
+                .zip(stored)
+                .filter_map(|(id, stored)| self.take_in(*id, stored, Absence::Removed));
+            self.write_back(repairs.collect()).await?;
         }
-        Ok(true)
+        Ok(())
     }
 
-    async fn read_all(
-        &self,
-        stored: &StoredRecords,
-        progress: &mut Progress,
-        epoch: &Bytes,
-    ) -> Result<bool, Failure> {
-        let was_emptied = progress.was_emptied_by(epoch);
-        if was_emptied {
-            progress.loss = Some(Loss::Everything);
-        } else if !progress.position.epoch.is_empty() {
-            progress.loss = progress.loss.max(Some(Loss::LatestWrites));
-        }
-        let mut bucket = 0;
-        while bucket < BUCKETS {
-            let (found_epoch, buckets) = stored.scan(bucket).await?;
-            if found_epoch != epoch {
-                return Ok(false);
+    async fn read_buckets(&self, mut buckets: &[usize], absence: Absence) -> Result<(), Failure> {
+        let mut repairs = Vec::new();
+        while !buckets.is_empty() {
+            let scanned = self.store.records.scan(&self.domain, buckets).await?;
+            let read = buckets.split_off(..scanned.len()).unwrap_or_default();
+            for (&bucket, records) in read.iter().zip(scanned) {
+                repairs.extend(self.take_in_bucket(bucket, records, absence));
             }
-            for records in buckets {
-                self.replace_bucket(progress, bucket, &records, was_emptied);
-                bucket += 1;
+            if repairs.len() >= IDS_PER_READ {
+                self.write_back(std::mem::take(&mut repairs)).await?;
             }
         }
-        Ok(true)
-    }
-
-    fn replace_bucket(
-        &self,
-        progress: &mut Progress,
-        bucket: usize,
-        records: &[(RecordId, Bytes)],
-        was_emptied: bool,
-    ) {
-        let mut absent: AHashSet<_> = self.table.ids_in(bucket).into_iter().collect();
-        self.table.reserve(bucket, records.len());
-        for (id, bytes) in records {
-            absent.remove(&ClientId(*id));
-            self.put_stored(progress, ClientId(*id), bytes);
-        }
-        for id in absent {
-            if was_emptied {
-                progress.lost.insert(id);
-            } else if !progress.lost.contains(&id) {
-                self.table.remove(id);
-            }
-        }
-        self.lost.store(progress.lost.len(), Relaxed);
-    }
-
-    fn put_stored(&self, progress: &mut Progress, id: ClientId, bytes: &[u8]) {
-        let record = Record::decode(id, bytes);
-        if record.is_none() && !bytes.is_empty() {
-            return tracing::warn!(domain = self.domain(), %id, "ignored a stored record that this release cannot read");
-        }
-        self.put(progress, id, record.as_ref());
+        self.write_back(repairs).await?;
+        self.lost.store(0, Relaxed);
+        Ok(())
     }
 }

@@ -1,11 +1,14 @@
-//! Clients' records: their plans, sizes, blocks, billing days and grants.
+//! Clients' records: their plans, sizes, blocks, billing days, grants and credit.
 //!
-//! The store has the truth, and each replica holds a copy in a [`table::Table`], so that a decision needs no
-//! further round trip. `writing` changes records, and `following` keeps the copy current.
+//! Each replica holds a copy of what the store has in a [`table::Table`], so that a decision needs no further round
+//! trip. `writing` changes records, and `following` keeps the copy current. Where the store has lost something that
+//! the copy has, `healing` writes it back.
 
 mod applied;
 mod change;
 mod following;
+mod healing;
+mod item;
 mod record;
 mod table;
 mod writing;
@@ -15,21 +18,22 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use ahash::AHashMap;
-use parking_lot::Mutex;
+use dashmap::DashMap;
 use prost::Message;
-use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 pub use self::applied::AppliedTerms;
 pub use self::change::{Change, ClientRef, Restored, unknown};
-use self::following::Progress;
+pub use self::item::{Content, Item, TopUp};
 pub use self::record::{Grant, OwnSize, Record, Terms, end_of, scope_of};
 use self::table::Table;
-pub use self::writing::WriteMode;
+pub use self::writing::{Changed, WriteMode};
 use crate::rules::{ClientId, ClientSettings, RuleSet};
-use crate::store::valkey::{Gap, StoredRecords};
+use crate::store::records::LogPosition;
 use crate::store::{Cause, Failure, Store};
+use crate::telemetry::{Metrics, Throttle};
+use crate::time::Micros;
 
 /// When a domain gets `client_keys`, its calls wait this long for the records. Most are read well within it.
 const FIRST_READ: Duration = Duration::from_millis(100);
@@ -42,111 +46,113 @@ const WRITE_LOCKS: usize = 64;
 pub enum Error {
     #[error("{0}")]
     Invalid(String),
+    /// An `id` is known, and stands for something else.
+    #[error("{0}")]
+    Conflict(String),
     #[error("the store gave no answer: {0}")]
     Store(#[from] Failure),
 }
 
 /// The records of every domain that has any.
 pub struct Clients {
-    domains: Mutex<AHashMap<Arc<str>, Arc<DomainRecords>>>,
-    /// Where the tasks that follow a shared store run.
-    runtime: Option<Handle>,
+    domains: DashMap<Arc<str>, Arc<DomainRecords>>,
+    store: Store,
+    metrics: Arc<Metrics>,
+    is_following: AtomicBool,
 }
 
 pub struct DomainRecords {
     domain: Arc<str>,
     table: Table,
-    /// It is `None` with the memory store, where the table is the truth.
-    stored: Option<StoredRecords>,
-    /// Whoever holds this may change the table.
-    progress: tokio::sync::Mutex<Progress>,
+    store: Store,
+    metrics: Arc<Metrics>,
+    /// How far the table has followed the store. Whoever holds this may change the table.
+    position: tokio::sync::Mutex<LogPosition>,
     write_locks: [tokio::sync::Mutex<()>; WRITE_LOCKS],
     created: Instant,
     is_loaded: AtomicBool,
     loaded: Notify,
-    /// The replica is not ready, because it is reading the records that it started with.
-    delays_readiness: AtomicBool,
-    keeps_ledgers: AtomicBool,
-    has_warned_of_memory: AtomicBool,
-    /// How many of the table's records the store has lost.
+    /// The replica started with this domain, and so is not ready until it has read it.
+    delays_readiness: bool,
+    /// The store is to be asked for changes, or is being asked.
+    is_look_due: AtomicBool,
+    is_looking: AtomicBool,
+    /// How many of the table's records the store has lost and does not have again yet.
     lost: AtomicUsize,
-    /// A time in which ledgers missed calls, which the store has yet to be told of.
-    unreported_gap: Mutex<Option<Gap>>,
+    failures: Throttle,
 }
 
 impl Clients {
-    /// With a shared store, this must be called on a runtime.
-    pub fn new(store: &Store) -> Self {
-        Self {
-            domains: Mutex::default(),
-            runtime: store.valkey().map(|_| Handle::current()),
-        }
+    pub fn new(store: Store, metrics: Arc<Metrics>) -> Arc<Self> {
+        Arc::new(Self {
+            domains: DashMap::new(),
+            store,
+            metrics,
+            is_following: AtomicBool::new(false),
+        })
     }
 
-    /// Returns the records of each domain that uses any, and starts to follow those that are new. A domain that
-    /// has left the rules keeps its records here, in case it comes back.
+    /// Returns the records of each domain that has `client_keys`, and starts to follow those that are new. A domain
+    /// that has left the rules keeps its records here, in case it comes back.
     pub fn follow(
-        &self,
+        self: &Arc<Self>,
         rules: &RuleSet,
-        store: &Store,
         is_first: bool,
     ) -> AHashMap<Arc<str>, Arc<DomainRecords>> {
-        let mut known = self.domains.lock();
         let mut used = AHashMap::new();
         for domain in rules
             .domains()
-            .filter(|domain| domain.clients.has_stored_state())
+            .filter(|domain| !domain.clients.client_keys.is_empty())
         {
-            let records = known.entry(domain.name.clone()).or_insert_with(|| {
-                let delays_readiness = is_first && !domain.clients.client_keys.is_empty();
-                let records = Arc::new(DomainRecords::new(
-                    domain.name.clone(),
-                    store,
-                    delays_readiness,
-                ));
-                if let Some(runtime) = &self.runtime {
-                    runtime.spawn(following::follow(Arc::downgrade(&records), store.clock()));
-                }
-                records
-            });
-            records
-                .keeps_ledgers
-                .store(!domain.clients.ledgers.is_empty(), Relaxed);
-            used.insert(domain.name.clone(), records.clone());
+            let new = || Arc::new(DomainRecords::new(domain.name.clone(), self, is_first));
+            let records = self
+                .domains
+                .entry(domain.name.clone())
+                .or_insert_with(new)
+                .clone();
+            if !records.is_loaded() {
+                records.start_look(following::Depth::Log);
+            }
+            used.insert(domain.name.clone(), records);
         }
-        known.retain(|name, records| used.contains_key(name) || records.len() > 0);
+        self.domains
+            .retain(|name, records| used.contains_key(name) || !records.table.is_empty());
+        if (self.store.is_shared() || !used.is_empty()) && !self.is_following.swap(true, Relaxed) {
+            self.store
+                .tasks
+                .keep_running(following::follow(Arc::downgrade(self)));
+        }
         used
     }
 
     pub fn all(&self) -> Vec<Arc<DomainRecords>> {
-        self.domains.lock().values().cloned().collect()
+        self.domains.iter().map(|records| records.clone()).collect()
     }
 
     pub fn is_ready(&self) -> bool {
-        let domains = self.domains.lock();
-        !domains
-            .values()
-            .any(|records| records.delays_readiness.load(Relaxed))
+        self.domains
+            .iter()
+            .all(|records| records.is_loaded() || !records.delays_readiness)
     }
 }
 
 impl DomainRecords {
-    fn new(domain: Arc<str>, store: &Store, delays_readiness: bool) -> Self {
-        let stored = store.valkey().map(|valkey| valkey.records(&domain));
+    fn new(domain: Arc<str>, clients: &Clients, delays_readiness: bool) -> Self {
         Self {
             domain,
             table: Table::default(),
-            is_loaded: stored.is_none().into(),
-            delays_readiness: (delays_readiness && stored.is_some()).into(),
-            stored,
-            progress: tokio::sync::Mutex::default(),
+            store: clients.store.clone(),
+            metrics: clients.metrics.clone(),
+            position: tokio::sync::Mutex::default(),
             write_locks: std::array::from_fn(|_| tokio::sync::Mutex::default()),
             created: Instant::now(),
+            is_loaded: AtomicBool::new(false),
             loaded: Notify::new(),
-            keeps_ledgers: AtomicBool::new(false),
-            has_warned_of_memory: AtomicBool::new(false),
+            delays_readiness,
+            is_look_due: AtomicBool::new(false),
+            is_looking: AtomicBool::new(false),
             lost: AtomicUsize::new(0),
-            unreported_gap: Mutex::default(),
+            failures: Throttle::new(Duration::from_secs(60)),
         }
     }
 
@@ -162,11 +168,27 @@ impl DomainRecords {
         self.lost.load(Relaxed)
     }
 
-    /// Empties this replica's table, for a simulation that starts again.
-    pub fn forget(&self) {
-        for record in self.table.records_after(None) {
-            self.table.remove(record.id);
-        }
+    /// How many records name a plan or a limit that these settings lack.
+    pub fn stranded(&self, settings: &ClientSettings, now: Micros) -> usize {
+        self.table.count(|terms| {
+            let sizes = terms
+                .sizes
+                .iter()
+                .filter(|size| now < end_of(size.until))
+                .map(|size| &size.limit);
+            let grants = terms
+                .grants
+                .iter()
+                .filter(|grant| now < grant.until)
+                .map(|grant| &grant.limit);
+            terms
+                .plan
+                .as_ref()
+                .is_some_and(|plan| settings.plan(plan).is_none())
+                || sizes
+                    .chain(grants)
+                    .any(|limit| !settings.named_limits.contains_key(&**limit))
+        })
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -194,25 +216,51 @@ impl DomainRecords {
         self.table.terms(id)
     }
 
+    pub fn item(&self, id: ClientId) -> Option<Item> {
+        self.table.item(id)
+    }
+
+    /// All the credit that a scope has had for a limit with these names.
+    pub fn credit<'a>(
+        &self,
+        scope: impl FnOnce() -> u64,
+        names: impl Iterator<Item = &'a str>,
+    ) -> u64 {
+        self.table.credit(scope, names)
+    }
+
+    /// When each client was erased that still has its tombstone.
+    pub fn erased(&self) -> AHashMap<ClientId, Micros> {
+        let tombstones = self.table.others(|item| item.content == Content::Erased);
+        tombstones
+            .into_iter()
+            .map(|item| (item.id, item.changed))
+            .collect()
+    }
+
     /// The record whose ID is written in the place of a value, if there is one.
     pub fn written_as_id(&self, key: &[u8], value: &[u8]) -> Option<Record> {
         self.table.get(self.table.id_written_as(key, value)?)
     }
 
-    pub fn get(
-        &self,
-        settings: &ClientSettings,
-        client: &ClientRef,
-    ) -> Result<Option<Record>, Error> {
-        let (id, _) = client.resolve(settings, &self.table)?;
-        Ok(self.table.get(id))
+    pub fn id_of(&self, settings: &ClientSettings, client: &ClientRef) -> Result<ClientId, Error> {
+        Ok(client.resolve(settings, &self.table)?.0)
+    }
+
+    /// Every record, top-up and tombstone, in the order of their IDs.
+    pub fn items_after(&self, after: Option<ClientId>) -> impl Iterator<Item = Item> {
+        self.table.items_after(after)
     }
 
     /// Up to `count` records that follow `after`, and whether there are more.
     pub fn list(&self, after: Option<ClientId>, count: usize) -> (Vec<Record>, bool) {
         let mut page = Vec::new();
         let mut bytes = 0;
-        for record in self.table.records_after(after) {
+        for record in self
+            .table
+            .items_after(after)
+            .filter_map(|item| item.record())
+        {
             if page.len() == count || bytes > MAX_PAGE_BYTES {
                 return (page, true);
             }

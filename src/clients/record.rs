@@ -1,15 +1,15 @@
-//! A client's record. Its stored form is a version byte and then the protobuf encoding, which `tests.rs` pins.
+//! A client's record. `item.rs` has its stored form.
 
+use std::fmt;
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use bytes::Bytes;
+
 use prost::Message;
 
-use crate::rules::{ClientId, Size};
-use crate::time::Micros;
-
-const VERSION: u8 = 1;
+use crate::algorithm::NO_CEILING;
+use crate::rules::{Allowance, ClientId, Size};
+use crate::time::{Micros, show_time};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
@@ -48,6 +48,14 @@ pub struct Terms {
     pub note: Option<String>,
     #[prost(message, repeated, tag = "8")]
     pub grants: Vec<Grant>,
+    /// The instant from which the client's periods are counted, in the place of `billing_day`.
+    #[prost(uint64, optional, tag = "9")]
+    pub period_start: Option<Micros>,
+    /// The billing day before its last change, and whether that change only took back the one before.
+    #[prost(uint32, optional, tag = "10")]
+    pub earlier_billing_day: Option<u32>,
+    #[prost(bool, tag = "11")]
+    pub is_billing_day_undone: bool,
 }
 
 /// A size of one limit, for one client alone.
@@ -56,10 +64,16 @@ pub struct OwnSize {
     #[prost(string, tag = "1")]
     pub limit: String,
     /// It is absent for an unlimited size.
-    #[prost(uint32, optional, tag = "2")]
-    pub hits: Option<u32>,
+    #[prost(uint64, optional, tag = "2")]
+    pub hits: Option<u64>,
     #[prost(uint64, optional, tag = "3")]
     pub until: Option<Micros>,
+    /// It is [`NO_CEILING`] for unlimited overage.
+    #[prost(uint64, optional, tag = "4")]
+    pub overage: Option<u64>,
+    /// It sets only the overage.
+    #[prost(bool, tag = "5")]
+    pub has_no_size: bool,
 }
 
 /// Hits that are added to one counter's size for one period.
@@ -72,21 +86,18 @@ pub struct Grant {
     /// The [`scope_of`] the descriptor whose counter is enlarged.
     #[prost(fixed64, tag = "3")]
     pub scope: u64,
-    #[prost(uint32, tag = "4")]
-    pub hits: u32,
+    #[prost(uint64, tag = "4")]
+    pub hits: u64,
     #[prost(uint64, tag = "5")]
     pub until: Micros,
     /// Until this time, a grant with the same `id` changes nothing.
     #[prost(uint64, tag = "6")]
     pub remembered_until: Micros,
-}
-
-#[derive(Message)]
-struct Stored {
-    #[prost(message, required, tag = "1")]
-    name: Name,
-    #[prost(message, required, tag = "2")]
-    terms: Terms,
+    #[prost(uint64, tag = "7")]
+    pub made: Micros,
+    /// The hits that it had before it was revoked, or 0.
+    #[prost(uint64, tag = "8")]
+    pub revoked_hits: u64,
 }
 
 /// A digest of a descriptor, from the IDs of its entries.
@@ -100,36 +111,33 @@ pub fn scope_of(ids: impl Iterator<Item = ClientId>) -> u64 {
     u64::from_be_bytes(scope)
 }
 
-impl Record {
-    pub fn encode(&self) -> Bytes {
-        let stored = Stored {
-            name: self.name.clone(),
-            terms: Terms::clone(&self.terms),
-        };
-        [vec![VERSION], stored.encode_to_vec()].concat().into()
-    }
-
-    pub fn decode(id: ClientId, bytes: &[u8]) -> Option<Self> {
-        let Stored { name, terms } = Stored::decode(bytes.strip_prefix(&[VERSION])?).ok()?;
-        Some(Self {
-            id,
-            name,
-            terms: Arc::new(terms),
-        })
-    }
-}
-
 impl OwnSize {
-    pub fn new(limit: String, size: Size, until: Option<Micros>) -> Self {
+    pub fn new(limit: String, allowance: impl Into<Allowance>, until: Option<Micros>) -> Self {
+        let Allowance { size, overage } = allowance.into();
         let hits = match size {
-            Size::Hits(hits) => Some(hits),
-            Size::Unlimited => None,
+            Some(Size::Hits(hits)) => Some(hits),
+            _ => None,
         };
-        Self { limit, hits, until }
+        Self {
+            limit,
+            hits,
+            until,
+            overage: overage.map(Size::as_overage),
+            has_no_size: size.is_none(),
+        }
     }
 
-    pub fn size(&self) -> Size {
-        self.hits.map_or(Size::Unlimited, Size::Hits)
+    pub fn allowance(&self) -> Allowance {
+        Allowance {
+            size: (!self.has_no_size).then(|| self.hits.map_or(Size::Unlimited, Size::Hits)),
+            overage: self.overage.map(|hits| {
+                if hits == NO_CEILING {
+                    Size::Unlimited
+                } else {
+                    Size::Hits(hits)
+                }
+            }),
+        }
     }
 }
 
@@ -168,14 +176,24 @@ impl Terms {
         self.sizes.extend_from_slice(new);
     }
 
-    /// The size that is in force for a limit.
-    pub fn own_size(&self, limit: &str, now: Micros) -> Option<&OwnSize> {
-        let in_force =
-            |size: &&OwnSize| size.limit == limit && size.until.is_none_or(|until| now < until);
-        self.sizes
-            .iter()
-            .filter(in_force)
-            .min_by_key(|size| end_of(size.until))
+    /// The sizes of a limit that have not ended, with the one in force first.
+    pub fn own_sizes<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str> + Clone,
+        now: Micros,
+    ) -> Vec<&OwnSize> {
+        let is_running = |size: &&OwnSize| {
+            now < end_of(size.until) && names.clone().any(|name| name == size.limit)
+        };
+        let mut sizes: Vec<_> = self.sizes.iter().filter(is_running).collect();
+        // Of two lasting sizes, the one under the limit's new name was set later.
+        sizes.sort_by_key(|size| {
+            (
+                end_of(size.until),
+                names.clone().position(|name| name == size.limit),
+            )
+        });
+        sizes
     }
 
     pub fn remove_expired(&mut self, now: Micros) {
@@ -189,23 +207,54 @@ impl Terms {
 
     /// The plan, if that is all that the terms have.
     pub fn plan_alone(&self) -> Option<&str> {
-        let Self {
-            plan,
-            sizes,
-            blocked,
-            blocked_until,
-            billing_day,
-            billing_day_changed,
-            note,
-            grants,
-        } = self;
-        let has_more = !sizes.is_empty()
-            || *blocked
-            || blocked_until.is_some()
-            || billing_day.is_some()
-            || billing_day_changed.is_some()
-            || note.is_some()
-            || !grants.is_empty();
-        plan.as_deref().filter(|_| !has_more)
+        let is_alone = self.sizes.is_empty()
+            && self.grants.is_empty()
+            && Self {
+                plan: None,
+                note: self.note.clone(),
+                sizes: Vec::new(),
+                grants: Vec::new(),
+                ..*self
+            } == Self::default();
+        self.plan.as_deref().filter(|_| is_alone)
+    }
+}
+
+/// A summary for the log, such as `plan pro, size calls=500, blocked`.
+impl fmt::Display for Terms {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let until = |end: Option<Micros>| {
+            end.map(|end| format!(" until {}", show_time(end)))
+                .unwrap_or_default()
+        };
+        let mut parts: Vec<_> = self
+            .plan
+            .iter()
+            .map(|plan| format!("plan {plan}"))
+            .collect();
+        for own in &self.sizes {
+            let Allowance { size, overage } = own.allowance();
+            parts.extend(size.map(|size| format!("size {}={size}{}", own.limit, until(own.until))));
+            parts.extend(
+                overage
+                    .map(|overage| format!("overage {}={overage}{}", own.limit, until(own.until))),
+            );
+        }
+        parts.extend(
+            self.blocked
+                .then(|| format!("blocked{}", until(self.blocked_until))),
+        );
+        parts.extend(self.billing_day.map(|day| format!("billing day {day}")));
+        parts.extend(
+            self.period_start
+                .map(|start| format!("periods from {}", show_time(start))),
+        );
+        parts.extend(
+            self.grants
+                .iter()
+                .map(|grant| format!("grant {}+{}", grant.limit, grant.hits)),
+        );
+        parts.extend(self.note.as_ref().map(|_| "a note".to_owned()));
+        write!(out, "{{{}}}", parts.join(", "))
     }
 }

@@ -29,13 +29,18 @@ fn the_stored_form_of_a_record_is_pinned() {
                 hits: 4,
                 until: 5,
                 remembered_until: 6,
+                ..Grant::default()
             }],
+            ..Terms::default()
         }),
     };
     let stored: &[u8] = b"\x01\x0a\x0e\x0a\x06tenant\x12\x04acme\x12\x35\x0a\x03pro\x12\x07\x0a\x01a\x10\x07\x18\x09\x12\x03\x0a\x01b\
         \x18\x01\x20\x01\x28\x1f\x30\x02\x3a\x01n\x42\x15\x0a\x01g\x12\x01a\x19\x03\0\0\0\0\0\0\0\x20\x04\x28\x05\x30\x06";
-    assert_eq!(record.encode(), stored);
-    assert_eq!(Record::decode(record.id, stored).as_ref(), Some(&record));
+    assert_eq!(Item::from(record.clone()).encode(), stored);
+    assert_eq!(
+        Item::decode(record.id, stored).unwrap().record().as_ref(),
+        Some(&record)
+    );
     assert_eq!(
         (record.id.to_string(), scope_of([record.id].into_iter())),
         (

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{Error, Limiter};
 use crate::clients::{Change, ClientRef, OwnSize, Record, WriteMode, end_of};
-use crate::limiter::{self, GrantOrder, LedgerLine};
+use crate::limiter::{self, CreditOrder, GrantOrder, LedgerLine};
 use crate::time::Micros;
 
 /// Some fields of one client's record. Setting them keeps the record's other fields.
@@ -25,7 +25,7 @@ pub struct Client {
     /// A name under the domain's `plans`.
     pub plan: Option<String>,
     /// The client's own sizes, by the limit's name. `None` is unlimited.
-    pub sizes: BTreeMap<String, Option<u32>>,
+    pub sizes: BTreeMap<String, Option<u64>>,
     /// All of its calls are refused.
     pub blocked: bool,
     /// When the block ends.
@@ -49,11 +49,19 @@ pub struct LedgerRow {
     /// The hits of its allowed calls.
     pub used: u64,
     /// The limit's size for this client.
-    pub size: u32,
+    pub size: u64,
     /// When the period started.
     pub period_start: SystemTime,
     /// When it ends.
     pub period_end: SystemTime,
+    /// The part of `used` that came from credit.
+    pub from_credit: u64,
+    /// The part of `used` that came from overage.
+    pub overage: u64,
+    /// The client's plan at its last call.
+    pub plan: Option<String>,
+    /// Nothing more will be billed to this row.
+    pub is_final: bool,
 }
 
 /// One page of a listing.
@@ -87,13 +95,14 @@ impl ClientChange {
     pub fn size(
         mut self,
         limit: impl Into<String>,
-        size: Option<u32>,
+        size: Option<u64>,
         until: Option<SystemTime>,
     ) -> Self {
         self.0.sizes.push(OwnSize {
             limit: limit.into(),
             hits: size,
             until: until.map(micros),
+            ..OwnSize::default()
         });
         self
     }
@@ -154,7 +163,7 @@ impl Limiter {
         changes: impl IntoIterator<Item = ClientChange>,
     ) -> Result<(), Error> {
         let changes: Vec<_> = changes.into_iter().map(|change| change.0).collect();
-        self.0
+        self.admin()
             .set_clients(domain, &changes, WriteMode::Write)
             .await
             .map(drop)
@@ -168,7 +177,7 @@ impl Limiter {
         key: &str,
         value: &str,
     ) -> Result<Option<Client>, Error> {
-        match self.0.client(domain, &client_ref(key, value)).await {
+        match self.admin().client(domain, &client_ref(key, value)).await {
             Ok(record) => Ok(Some(Client::of(record))),
             Err(limiter::Error::NotFound(_)) => Ok(None),
             Err(error) => Err(Error::of(error)),
@@ -177,7 +186,7 @@ impl Limiter {
 
     /// Returns whether the client had a record.
     pub async fn delete_client(&self, domain: &str, key: &str, value: &str) -> Result<bool, Error> {
-        self.0
+        self.admin()
             .delete_client(domain, &client_ref(key, value))
             .await
             .map_err(Error::of)
@@ -190,7 +199,7 @@ impl Limiter {
         page: Option<&str>,
     ) -> Result<Page<Client>, Error> {
         let listed = self
-            .0
+            .admin()
             .list_clients(domain, usize::MAX, page.unwrap_or_default())
             .await;
         let (records, next) = listed.map_err(Error::of)?;
@@ -208,7 +217,7 @@ impl Limiter {
         domain: &str,
         entries: &[(&str, &str)],
         limit: &str,
-        hits: u32,
+        hits: u64,
         id: &str,
     ) -> Result<bool, Error> {
         let entries = entries
@@ -221,9 +230,43 @@ impl Limiter {
             limit: limit.into(),
             hits,
             id: id.into(),
+            revoke: false,
         };
-        let (_, is_new) = self.0.grant(&order).await.map_err(Error::of)?;
+        let (_, is_new) = self.admin().grant(&order).await.map_err(Error::of)?;
         Ok(is_new)
+    }
+
+    /// Adds `amount` to a quota's balance, or takes that much back if it is negative, and returns the balance.
+    /// A repeat with the same `id` changes nothing.
+    pub async fn credit(
+        &self,
+        domain: &str,
+        entries: &[(&str, &str)],
+        limit: &str,
+        amount: i64,
+        id: &str,
+    ) -> Result<i64, Error> {
+        let entries = entries
+            .iter()
+            .map(|&(key, value)| (key.into(), value.into()))
+            .collect();
+        let order = CreditOrder {
+            domain: domain.into(),
+            entries,
+            limit: limit.into(),
+            amount,
+            id: id.into(),
+        };
+        Ok(self.admin().credit(&order).await.map_err(Error::of)?.0)
+    }
+
+    /// Removes a client's record and every trace of its value.
+    pub async fn erase_client(&self, domain: &str, key: &str, value: &str) -> Result<(), Error> {
+        self.admin()
+            .erase_client(domain, &client_ref(key, value))
+            .await
+            .map(drop)
+            .map_err(Error::of)
     }
 
     /// A page of a ledger. `page` is `None` for the first.
@@ -236,18 +279,26 @@ impl Limiter {
             page_token: page.unwrap_or_default().into(),
             ..query.0.clone()
         };
-        let listing = self.0.ledger(&query).await.map_err(Error::of)?;
-        let row = |LedgerLine { entries, period }| LedgerRow {
-            entries,
-            used: period.used,
-            size: period.size,
-            period_start: system_time(period.start),
-            period_end: system_time(period.end),
+        let listing = self.admin().ledger(&query).await.map_err(Error::of)?;
+        let row = |line: LedgerLine| LedgerRow {
+            entries: line
+                .name
+                .entries()
+                .map(|(key, value)| (key.into(), value.into()))
+                .collect(),
+            used: line.used,
+            size: line.size,
+            period_start: system_time(line.start),
+            period_end: system_time(line.end),
+            from_credit: line.from_credit,
+            overage: line.overage,
+            plan: Some(line.plan).filter(|plan| !plan.is_empty()),
+            is_final: line.is_final,
         };
         Ok(Page::new(
             listing.lines.into_iter().map(row).collect(),
             listing.next_page_token,
-            listing.incomplete,
+            !listing.gaps.is_empty(),
         ))
     }
 }
@@ -265,7 +316,11 @@ impl<T> Page<T> {
 impl Client {
     fn of(Record { id, name, terms }: Record) -> Self {
         // The size in force comes last, so that it replaces a limit's others in the map.
-        let mut sizes: Vec<_> = terms.sizes.iter().collect();
+        let mut sizes: Vec<_> = terms
+            .sizes
+            .iter()
+            .filter(|size| !size.has_no_size)
+            .collect();
         sizes.sort_by_key(|size| std::cmp::Reverse(end_of(size.until)));
         Self {
             key: name.key,

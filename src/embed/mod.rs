@@ -15,6 +15,7 @@ use crate::policy::FailurePolicy;
 use crate::rules::Loaded;
 use crate::source;
 use crate::store::{Capacity, Store, valkey};
+use crate::tasks::Tasks;
 use crate::telemetry::Metrics;
 use crate::workers::Workers;
 
@@ -25,12 +26,15 @@ pub struct Rules(Loaded);
 #[derive(Clone)]
 pub struct Limiter(Arc<limiter::Limiter>);
 
+type Entries = Vec<(Vec<u8>, Vec<u8>)>;
+
 /// A call that wants to go ahead.
 #[derive(Clone, Debug)]
 pub struct Request {
     domain: String,
-    descriptors: Vec<Vec<(Vec<u8>, Vec<u8>)>>,
-    cost: u32,
+    /// Each has its entries, and its own cost if it has one.
+    descriptors: Vec<(Entries, Option<u64>)>,
+    cost: u64,
     max_wait: Duration,
 }
 
@@ -57,9 +61,13 @@ pub struct Limit {
     /// Its `name`, or else the path of its rule.
     pub name: String,
     /// The most that can be spent at once.
-    pub size: u32,
-    /// What is left.
-    pub remaining: u32,
+    pub size: u64,
+    /// What is spent.
+    pub used: u64,
+    /// What is left, with credit and overage.
+    pub remaining: u64,
+    /// A quota's balance.
+    pub credit: i64,
     /// The end of a fixed window. For the others: if over, when the call would pass; else when full.
     pub reset: Duration,
     /// The call does not fit in it.
@@ -90,7 +98,9 @@ impl Error {
     fn of(error: limiter::Error) -> Self {
         let message = error.to_string();
         match error {
-            limiter::Error::Invalid(_) | limiter::Error::BadRequest(_) => Self::Invalid(message),
+            limiter::Error::Invalid(_)
+            | limiter::Error::BadRequest(_)
+            | limiter::Error::Conflict(_) => Self::Invalid(message),
             limiter::Error::NotFound(_) => Self::NotFound(message),
             limiter::Error::NoRules | limiter::Error::HeldBack | limiter::Error::Store(_) => {
                 Self::Unavailable(message)
@@ -127,7 +137,12 @@ impl Limiter {
         let metrics = Arc::new(Metrics::default());
         Self::new(
             rules,
-            Store::in_memory(Capacity::default(), Clock::System, metrics.clone()),
+            Store::in_memory(
+                Capacity::default(),
+                Clock::System,
+                metrics.clone(),
+                Tasks::on_own_thread(),
+            ),
             FailurePolicy::default(),
             metrics,
         )
@@ -154,6 +169,7 @@ impl Limiter {
             Clock::System,
             metrics.clone(),
             &workers,
+            Tasks::on(tokio::runtime::Handle::current()),
         )
         .await;
         Ok(Self::new(rules, store, on_failure, metrics))
@@ -169,7 +185,7 @@ impl Limiter {
             on_store_failure,
             ..limiter::Settings::default()
         };
-        let limiter = Self(Arc::new(limiter::Limiter::new(store, settings, metrics)));
+        let limiter = Self(limiter::Limiter::new(store, settings, metrics));
         limiter.set_rules(rules);
         limiter
     }
@@ -189,6 +205,32 @@ impl Limiter {
             .await;
         Ok(Decision::of(&decided.map_err(Error::of)?))
     }
+
+    /// Reports what is used and left of each limit that the request's descriptors match. It charges nothing.
+    pub async fn usage(&self, request: &Request) -> Result<Vec<Limit>, Error> {
+        let usage = self.admin().usage(&request.call(), None).await;
+        Ok(Decision::of(&usage.map_err(Error::of)?).limits)
+    }
+
+    /// Clears the counters of those limits. What was billed stays billed.
+    pub async fn reset(&self, request: &Request) -> Result<(), Error> {
+        self.admin()
+            .reset(&request.call(), None, None)
+            .await
+            .map(drop)
+            .map_err(Error::of)
+    }
+
+    /// Writes the usage that this limiter still holds, and stops its background work. Call it before the program ends,
+    /// if the rules have a `ledger`. Otherwise up to a second of usage is lost, and the ledger shows a gap.
+    pub async fn close(self) {
+        self.0.store.tasks.drain().await;
+        self.0.ledgers.sign_off(Duration::from_secs(10)).await;
+    }
+
+    fn admin(&self) -> limiter::Admin<'_> {
+        self.0.admin("library")
+    }
 }
 
 impl Decision {
@@ -197,6 +239,8 @@ impl Decision {
             name: decision.name(status),
             size: status.reading.capacity,
             remaining: status.remaining(),
+            used: status.reading.after,
+            credit: status.credit(),
             reset: Duration::from_micros(status.reading.reset),
             over: status.reading.over,
             size_source: status.matched.source,
@@ -227,17 +271,28 @@ impl Request {
         mut self,
         entries: impl IntoIterator<Item = (K, V)>,
     ) -> Self {
-        self.descriptors.push(
-            entries
-                .into_iter()
-                .map(|(key, value)| (key.as_ref().into(), value.as_ref().into()))
-                .collect(),
-        );
+        let entries = entries
+            .into_iter()
+            .map(|(key, value)| (key.as_ref().into(), value.as_ref().into()));
+        self.descriptors.push((entries.collect(), None));
         self
     }
 
+    /// Adds a path that has a cost of its own, in the place of the request's.
+    pub fn descriptor_with_cost<K: AsRef<[u8]>, V: AsRef<[u8]>>(
+        self,
+        entries: impl IntoIterator<Item = (K, V)>,
+        cost: u64,
+    ) -> Self {
+        let mut request = self.descriptor(entries);
+        if let Some((_, own_cost)) = request.descriptors.last_mut() {
+            *own_cost = Some(cost);
+        }
+        request
+    }
+
     /// The hits to spend. Zero only asks whether a limit is overspent.
-    pub fn cost(self, cost: u32) -> Self {
+    pub fn cost(self, cost: u64) -> Self {
         Self { cost, ..self }
     }
 
@@ -247,12 +302,16 @@ impl Request {
     }
 
     fn call(&self) -> Call<'_> {
-        let descriptors = self.descriptors.iter().map(|entries| {
-            Descriptor::new(
-                entries.iter().map(|(key, value)| (key, value)),
-                self.cost.into(),
-            )
-        });
+        let descriptors = self
+            .descriptors
+            .iter()
+            .map(|(entries, own_cost)| Descriptor {
+                has_own_cost: own_cost.is_some(),
+                ..Descriptor::new(
+                    entries.iter().map(|(key, value)| (key, value)),
+                    own_cost.unwrap_or(self.cost),
+                )
+            });
         Call {
             api: Api::Direct,
             domain: self.domain.as_bytes(),

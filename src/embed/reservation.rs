@@ -1,10 +1,7 @@
 //! Reservations in the library.
 
-use futures_util::FutureExt;
-use tokio::runtime::Handle;
-
 use super::{Decision, Error, Limiter, Request};
-use crate::limiter;
+use crate::limiter::{self, Costs};
 
 /// The verdict on a request, and the slots and the estimate that it holds if it was allowed.
 ///
@@ -15,7 +12,6 @@ pub struct Reservation {
     /// It is `None` for a refusal, and once it is settled.
     open: Option<limiter::Reservation>,
     limiter: Limiter,
-    runtime: Option<Handle>,
 }
 
 impl Limiter {
@@ -48,7 +44,6 @@ impl Limiter {
             decision: Decision::of(&decision),
             open,
             limiter: self.clone(),
-            runtime: Handle::try_current().ok(),
         })
     }
 }
@@ -61,13 +56,23 @@ impl Reservation {
 
     /// Frees the slots, and corrects the estimate to `cost` if there is one. For a refusal it does nothing.
     ///
-    /// If the store gives no answer, this fails with [`Error::Unavailable`] and the reservation times out.
-    pub async fn settle(mut self, cost: Option<u32>) -> Result<(), Error> {
+    /// If the store gives no answer, this fails with [`Error::Unavailable`] and the settle is tried again in the background.
+    pub async fn settle(self, cost: Option<u64>) -> Result<(), Error> {
+        self.settle_at(cost.into()).await
+    }
+
+    /// Like [`Reservation::settle`], with a cost for each descriptor of the request.
+    pub async fn settle_each(self, costs: impl Into<Vec<u64>>) -> Result<(), Error> {
+        self.settle_at(Costs::OfDescriptors(costs.into())).await
+    }
+
+    async fn settle_at(mut self, costs: Costs) -> Result<(), Error> {
         let Some(open) = &self.open else {
             return Ok(());
         };
-        let settled = self.limiter.0.settle(open, cost.map(u64::from), None).await;
-        self.open = None;
+        let settled = self.limiter.0.settle(open, costs, true, None).await;
+        // After a wrong cost, dropping the reservation still frees its slots.
+        self.open.take_if(|_| settled.is_ok());
         if settled.map_err(Error::of)?.degraded {
             return Err(Error::Unavailable(
                 "the store gave no answer to the settle".into(),
@@ -93,12 +98,7 @@ impl Drop for Reservation {
             return;
         };
         let limiter = self.limiter.0.clone();
-        let is_in_memory = limiter.store.valkey().is_none();
-        let settle = async move { limiter.settle(&open, None, None).await };
-        if is_in_memory {
-            settle.now_or_never();
-        } else if let Some(runtime) = &self.runtime {
-            runtime.spawn(settle);
-        }
+        let settle = async move { limiter.settle(&open, Costs::AsEstimated, true, None).await };
+        drop(self.limiter.0.store.tasks.finish(None, settle));
     }
 }

@@ -13,10 +13,10 @@ use crate::store::{Companion, MeterId};
 use crate::telemetry::Series;
 
 pub struct ActiveRules {
-    pub rules: RuleSet,
+    pub rules: Arc<RuleSet>,
     /// Indexed by [`RuleId`].
     states: Box<[RuleState]>,
-    /// There is an entry for each domain that has `client_keys` or a ledger.
+    /// There is an entry for each domain that has `client_keys`.
     records: AHashMap<Arc<str>, Arc<DomainRecords>>,
     /// The rules of domains with `secret_keys`, by domain and path. A reservation names its rule in this way.
     by_path: AHashMap<(Arc<str>, String), RuleId>,
@@ -31,12 +31,13 @@ pub(super) struct RuleState {
     pub series: OnceLock<Arc<Series>>,
     /// A rule that a reload leaves at its path keeps these.
     pub calls: Arc<RuleCalls>,
-    warned_of_open_budget: AtomicBool,
+    /// A gateway has asked about this rule at a cost of 0, so it will report usage afterwards.
+    pub gets_reports: AtomicBool,
 }
 
 impl ActiveRules {
     pub(super) fn new(
-        rules: RuleSet,
+        rules: Arc<RuleSet>,
         records: AHashMap<Arc<str>, Arc<DomainRecords>>,
         previous: Option<&Self>,
     ) -> Self {
@@ -127,22 +128,13 @@ impl ActiveRules {
         }
         counterparts
     }
-
-    /// Warns once for each rule that is loaded.
-    pub(super) fn warn_of_open_budget(&self, rule: &Rule) {
-        if !self.state(rule).warned_of_open_budget.swap(true, Relaxed) {
-            tracing::warn!(
-                rule = self.rules.path(rule),
-                origin = rule.origin.to_string(),
-                "a zero-hit check met a limit that charges only allowed calls: if usage is reported after the \
-                 response, the budget may never close. Set `charge: always`"
-            );
-        }
-    }
 }
 
 pub(super) fn meter_of(limit: &RuleLimit) -> MeterId {
-    let meter = MeterId::of(&limit.limit);
+    let mut meter = MeterId::of(&limit.limit);
+    if limit.is_in_flight() {
+        meter = meter.companion(Companion::Slots);
+    }
     if limit.dry_run {
         meter.companion(Companion::DryRun)
     } else {

@@ -2,19 +2,19 @@
 
 use smallvec::SmallVec;
 
-use crate::algorithm::{MAX_WINDOW, Presenter, ReservationId};
+use crate::algorithm::{MAX_AMOUNT, MAX_WINDOW};
 use crate::bounds::{
     MAX_CHANGES, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_ITEMS, MAX_LIMITS, MAX_RECORD_ITEMS,
 };
 use crate::rules::{ClientId, ClientSettings, Masked, RuleSet, Unit};
-use crate::store::Subject;
+use crate::store::{CounterKey, MeterId, Subject};
 use crate::time::Micros;
 
 /// The keys of [`Descriptor::quota_backend`].
 pub const BACKEND_KEYS: [&str; 2] = ["backend_name", "model_name_override"];
 
 const RESERVE_KEY: &[u8] = b"headgate_reserve";
-const SETTLE_KEY: &[u8] = b"headgate_settle";
+pub const SETTLE_KEY: &[u8] = b"headgate_settle";
 
 /// Keys and values are bytes, since Envoy forwards whatever a client sent.
 pub type Entry<'a> = (&'a [u8], &'a [u8]);
@@ -41,19 +41,21 @@ pub enum Api {
 pub struct Descriptor<'a> {
     pub entries: SmallVec<[Entry<'a>; 2]>,
     pub cost: Cost,
+    /// The cost was given for this descriptor alone, and not for its whole call.
+    pub has_own_cost: bool,
     pub limit: Option<Override>,
     /// It is set if each secret value in `entries` is already replaced by its ID.
-    pub stand_in: Option<&'a StandIn>,
+    pub masked_identity: Option<&'a MaskedIdentity>,
 }
 
-/// What would have followed from a descriptor's secret values, as far as it is known without them.
+/// The counters and the rule of a descriptor whose secret values are missing, if those are known.
 #[derive(Clone, Debug)]
-pub struct StandIn {
+pub struct MaskedIdentity {
     pub subject: Option<Subject>,
     pub rule_path: Option<String>,
 }
 
-impl StandIn {
+impl MaskedIdentity {
     pub const NOTHING: &Self = &Self {
         subject: None,
         rule_path: None,
@@ -73,9 +75,29 @@ pub enum Cost {
     Settle {
         id: ReservationId,
         cost: Option<u64>,
-        presenter: Presenter,
     },
-    Renew(ReservationId),
+}
+
+/// A digest that names one descriptor's reservation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ReservationId(pub [u8; 12]);
+
+impl ReservationId {
+    pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut text = SmallVec::<[u8; 256]>::new();
+        for part in parts {
+            text.extend_from_slice(&(part.len() as u32).to_be_bytes());
+            text.extend_from_slice(part);
+        }
+        let mut id = [0; 12];
+        id.copy_from_slice(&blake3::hash(&text).as_bytes()[..12]);
+        Self(id)
+    }
+
+    /// Where the store keeps the reservation.
+    pub fn key(self, subject: Subject) -> CounterKey {
+        CounterKey::new(subject, MeterId::of_reservation(self.0))
+    }
 }
 
 impl Cost {
@@ -83,7 +105,7 @@ impl Cost {
     pub fn asked_hits(self) -> Option<u64> {
         match self {
             Self::Hits(hits) | Self::Reserve { estimate: hits, .. } => Some(hits),
-            Self::Refund(_) | Self::Settle { .. } | Self::Renew(_) => None,
+            Self::Refund(_) | Self::Settle { .. } => None,
         }
     }
 }
@@ -91,7 +113,7 @@ impl Cost {
 /// A limit that the caller sets for one descriptor.
 #[derive(Clone, Copy, Debug)]
 pub struct Override {
-    pub requests_per_unit: u32,
+    pub requests_per_unit: u64,
     pub unit: Unit,
     pub unit_multiplier: Option<u32>,
 }
@@ -123,10 +145,14 @@ pub enum Invalid {
     NegativeWait,
     #[error("this is not a reservation that Headgate gave out, or it has been altered")]
     Reservation,
+    #[error("a cost or a size may be at most {MAX_AMOUNT}")]
+    AmountTooLarge,
+    #[error("this reservation's descriptors had different costs, so give one for each in `costs`")]
+    NeedsCosts,
     #[error(
-        "this is not a reservation that Headgate gave out, or the key that signed it is no longer kept"
+        "`costs` must have one cost for each descriptor of the check, and cannot go with `cost`"
     )]
-    ReservationSigner,
+    WrongCosts,
     #[error("the descriptors of a reservation may take at most 48 KiB")]
     ReservationTooLarge,
     #[error("counters are named by a secret value itself, so its ID cannot stand in for it here")]
@@ -155,8 +181,17 @@ impl Call<'_> {
             .descriptors
             .iter()
             .filter_map(|descriptor| descriptor.limit);
-        if overrides.any(|limit| limit.window() > MAX_WINDOW) {
+        if overrides.clone().any(|limit| limit.window() > MAX_WINDOW) {
             return Err(Invalid::OverrideWindow);
+        }
+        // Envoy lets a call through after an error. So there a larger cost is over every limit, as in the reference.
+        let is_too_costly = |descriptor: &Descriptor<'_>| {
+            self.api != Api::Envoy && descriptor.cost.asked_hits() > Some(MAX_AMOUNT)
+        };
+        if overrides.any(|limit| limit.requests_per_unit > MAX_AMOUNT)
+            || self.descriptors.iter().any(is_too_costly)
+        {
+            return Err(Invalid::AmountTooLarge);
         }
         Ok(())
     }
@@ -176,7 +211,8 @@ impl<'a> Descriptor<'a> {
             entries,
             cost: Cost::Hits(hits),
             limit: None,
-            stand_in: None,
+            has_own_cost: false,
+            masked_identity: None,
         }
     }
 
@@ -187,17 +223,8 @@ impl<'a> Descriptor<'a> {
             return;
         };
         self.entries.pop();
-        let mut text = SmallVec::<[u8; 256]>::new();
-        for part in self.entries().flat_map(<[_; 2]>::from).chain([given]) {
-            text.extend_from_slice(&(part.len() as u32).to_be_bytes());
-            text.extend_from_slice(part);
-        }
-        let id = ReservationId::of(&text);
-        let settle = |cost| Cost::Settle {
-            id,
-            cost,
-            presenter: Presenter::Envoy,
-        };
+        let id = ReservationId::of(self.entries().flat_map(<[_; 2]>::from).chain([given]));
+        let settle = |cost| Cost::Settle { id, cost };
         match (key, self.cost) {
             (RESERVE_KEY, Cost::Hits(estimate)) => self.cost = Cost::Reserve { id, estimate },
             (SETTLE_KEY, Cost::Hits(_)) => self.cost = settle(own_cost),
@@ -208,7 +235,7 @@ impl<'a> Descriptor<'a> {
 
     /// The entries as they may be shown or stored.
     pub fn masked(&self, rules: &RuleSet, domain: &[u8]) -> Masked<'a> {
-        match self.stand_in {
+        match self.masked_identity {
             Some(_) => Masked::already(self.entries()),
             None => rules.masked(domain, self.entries()),
         }
@@ -216,7 +243,7 @@ impl<'a> Descriptor<'a> {
 
     /// The ID of one of the descriptor's entries.
     pub fn id_of(&self, settings: &ClientSettings, (key, value): Entry<'_>) -> ClientId {
-        if self.stand_in.is_some()
+        if self.masked_identity.is_some()
             && settings.is_secret_key(key)
             && let Some(id) = ClientId::parse(value)
         {

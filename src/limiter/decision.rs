@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::active::ActiveRules;
-use super::lockout::FollowUp;
-use super::plan::{Kind, Match, MatchedDescriptor, MatchedLimit, Plan};
+
+use super::plan::{Kind, Match, MatchedDescriptor, MatchedLimit, Plan, Reserve, SizeSource};
+use crate::algorithm::{NO_CEILING, SHOWN_AS_UNLIMITED};
 use crate::rules::{Rule, RuleSet};
-use crate::store::{Action, AnsweredBy, CounterKey, Reading, Readings, Role, refuses};
+use crate::store::{AnsweredBy, CounterKey, Reading, Readings, Role, refuses};
 use crate::time::{Micros, SECOND};
 
 #[derive(Clone)]
@@ -28,7 +29,7 @@ pub struct Decision {
     pub limits: Vec<LimitStatus>,
     /// The counters that no client is told of, and the limits that the failure policy let pass.
     pub(super) unreported: Vec<LimitStatus>,
-    pub(super) follow_ups: Vec<FollowUp>,
+    pub(super) reserves: Vec<Reserve>,
     pub(super) active: Arc<ActiveRules>,
 }
 
@@ -50,13 +51,23 @@ pub struct LimitStatus {
     pub reading: Reading,
     /// A lockout refuses the client, whatever the count.
     pub is_locked: bool,
+    /// The call's cost was a report.
+    pub is_report: bool,
+    /// For a limit with a lockout: the reading of its own counter as the store gave it, and that of its spent hits.
+    pub(super) before_lockout: Option<Box<[Reading; 2]>>,
+}
+
+pub struct Origins {
+    pub size_until: Option<Micros>,
+    pub overage: SizeSource,
+    pub overage_until: Option<Micros>,
 }
 
 /// The one limit that a client is told of.
 #[derive(Clone, Copy, Debug)]
 pub struct Headline {
-    pub size: u32,
-    pub remaining: u32,
+    pub size: u64,
+    pub remaining: u64,
     /// For a refused call, the time until it would pass.
     pub reset: Micros,
 }
@@ -77,20 +88,69 @@ impl Verdict {
 }
 
 impl LimitStatus {
-    pub fn remaining(&self) -> u32 {
+    /// Takes the readings of the limit's checks.
+    fn new(matched: MatchedLimit, readings: &mut impl Iterator<Item = Reading>) -> Self {
+        let mut next = || readings.next().unwrap_or_default();
+        let reading = next();
+        let lockout = matched.lockout.as_ref().map(|_| (next(), next()));
+        let reporting = matched.reporting.as_deref();
+        let is_report = reporting
+            .is_some_and(|reporting| reporting.is_report(reporting.check().map(|_| next())));
+        let mut status = Self {
+            matched,
+            reading,
+            is_locked: false,
+            is_report,
+            before_lockout: lockout.map(|(_, spent)| Box::new([reading, spent])),
+        };
+        if let Some((lock, _)) = lockout
+            && lock.over
+        {
+            status.lock_for(lock.reset);
+        }
+        status
+    }
+
+    pub(super) fn lock_for(&mut self, time: Micros) {
+        let reading = &mut self.reading;
+        reading.reset = if reading.over {
+            reading.reset.max(time)
+        } else {
+            time
+        };
+        reading.wait = reading.wait.max(time);
+        (reading.over, self.is_locked) = (true, true);
+    }
+
+    /// What the store said of the limit's own counter, whatever a lockout has made of that.
+    pub fn counter_reading(&self) -> &Reading {
+        self.before_lockout
+            .as_deref()
+            .map_or(&self.reading, |[own, _]| own)
+    }
+
+    /// The credit that is left.
+    pub fn credit(&self) -> i64 {
+        let limit = &self.matched.check.limit;
+        if self.matched.account.is_none() {
+            return 0;
+        }
+        limit.credit as i64 - self.counter_reading().window_after(limit).credit_spent as i64
+    }
+
+    pub fn remaining(&self) -> u64 {
         if self.is_locked {
             return 0;
         }
-        if self.matched.check.limit.is_unlimited {
-            return u32::MAX;
+        if self.matched.check.limit.is_unlimited || self.matched.check.limit.overage == NO_CEILING {
+            return SHOWN_AS_UNLIMITED;
         }
-        u64::from(self.reading.capacity).saturating_sub(self.reading.after) as u32
+        self.reading.ceiling.saturating_sub(self.reading.after)
     }
 
     /// Whether the call costs more than the limit can ever hold.
     pub fn is_too_small(&self) -> bool {
-        self.matched.check.hits > self.reading.capacity.into()
-            && !self.matched.check.limit.is_unlimited
+        self.matched.check.hits > self.reading.ceiling && !self.matched.check.limit.is_unlimited
     }
 
     pub fn is_dry_run(&self) -> bool {
@@ -101,12 +161,11 @@ impl LimitStatus {
     fn is_reported(&self) -> bool {
         let is_limit = matches!(self.matched.kind, Kind::Limit | Kind::DryRun);
         let is_counted = self.reading.answered_by != AnsweredBy::Policy;
-        match self.matched.check.action {
-            Action::Refuse => false,
-            _ if is_limit => is_counted || (self.reading.over && !self.is_dry_run()),
-            // A client that has too many reservations open must be told to wait.
-            _ => is_counted && self.reading.over,
+        if is_limit {
+            return is_counted || (self.reading.over && !self.is_dry_run());
         }
+        // A client that has too many reservations open must be told to wait.
+        is_counted && self.reading.over
     }
 
     fn role(&self) -> Role {
@@ -138,6 +197,7 @@ impl Decision {
             active,
             descriptors,
             limits,
+            reserves,
             denied,
             has_domain,
             ..
@@ -145,38 +205,22 @@ impl Decision {
         let degraded = readings
             .iter()
             .any(|reading| reading.answered_by != AnsweredBy::Store);
-        let refused = refuses(
-            limits
-                .iter()
-                .zip(&readings)
-                .map(|(limit, reading)| (limit.check.role, reading.over)),
-        );
-        let mut statuses = limits
-            .into_iter()
-            .zip(&readings)
-            .map(|(matched, &reading)| LimitStatus {
-                matched,
-                reading,
-                is_locked: false,
-            })
-            .peekable();
-        let (mut limits, mut unreported, mut follow_ups) =
-            (Vec::with_capacity(readings.len()), Vec::new(), Vec::new());
-        while let Some(mut status) = statuses.next() {
-            if let Some(lock) = statuses.next_if(|next| next.matched.kind == Kind::Lock)
-                && let Some(spent) = statuses.next()
-            {
-                status.note_lock(&lock);
-                if status.is_reported() {
-                    follow_ups.extend(FollowUp::of(limits.len(), &status, &lock, &spent));
-                }
-            }
+        let (mut readings, planned) = (readings.into_iter(), limits);
+        let (mut limits, mut unreported) = (Vec::with_capacity(planned.len()), Vec::new());
+        for matched in planned {
+            let status = LimitStatus::new(matched, &mut readings);
             if status.is_reported() {
                 limits.push(status);
             } else {
                 unreported.push(status);
             }
         }
+        let refused = refuses(
+            limits
+                .iter()
+                .chain(&unreported)
+                .map(|status| (status.role(), status.reading.over)),
+        );
 
         let over_in_shadow = limits.iter().any(|status| {
             status.reading.over
@@ -205,7 +249,7 @@ impl Decision {
             descriptors,
             limits,
             unreported,
-            follow_ups,
+            reserves,
             active,
         }
     }
@@ -225,6 +269,52 @@ impl Decision {
             Some(rule) => self.active.rules.path(rule),
             None if descriptor.matched == Match::Blocked => "blocked".to_owned(),
             None => "override".to_owned(),
+        }
+    }
+
+    /// Where a limit's overage came from, and when the client's own size and overage end.
+    pub fn origins(&self, status: &LimitStatus) -> Origins {
+        let (descriptor, name) = (self.descriptor_of(status), &status.matched.name);
+        let rule = self
+            .rule(descriptor)
+            .filter(|_| name.is_some() && !descriptor.terms.is_empty());
+        let Some((rule, limit)) = rule.and_then(|rule| {
+            Some((
+                rule,
+                rule.limits().iter().find(|limit| limit.name == *name)?,
+            ))
+        }) else {
+            return Origins {
+                size_until: None,
+                overage: SizeSource::Rule,
+                overage_until: None,
+            };
+        };
+        let own = descriptor
+            .terms
+            .own_allowance(limit.names(), status.reading.at);
+        let plan = descriptor.terms.plan().and_then(|plan| {
+            self.rules()
+                .clients_or_secrets(rule.domain.as_bytes())
+                .plan(plan)
+        });
+        let is_from_plan = plan.is_some_and(|(_, sizes)| {
+            limit.names().any(|name| {
+                sizes
+                    .get(name)
+                    .is_some_and(|allowance| allowance.overage.is_some())
+            })
+        });
+        Origins {
+            size_until: own.size.and_then(|(_, until)| until),
+            overage: if own.overage.is_some() {
+                SizeSource::Client
+            } else if is_from_plan {
+                SizeSource::Plan
+            } else {
+                SizeSource::Rule
+            },
+            overage_until: own.overage.and_then(|(_, until)| until),
         }
     }
 
@@ -253,12 +343,9 @@ impl Decision {
             })
     }
 
-    /// For each descriptor that has one, the counter that keeps its reservations.
-    pub fn reservations(&self) -> impl Iterator<Item = &LimitStatus> {
-        self.limits
-            .iter()
-            .chain(&self.unreported)
-            .filter(|status| status.matched.tracks_reservations())
+    /// Every counter that the call met, reported or not.
+    pub fn statuses(&self) -> impl Iterator<Item = &LimitStatus> {
+        self.limits.iter().chain(&self.unreported)
     }
 
     pub fn limits_of(
@@ -333,7 +420,7 @@ impl Decision {
             other.reading.charged && other.matched.check.key == status.matched.check.key
         });
         let hits: u64 = charged.map(|other| other.matched.check.hits).sum();
-        hits > 0 && hits + status.matched.check.hits > status.reading.capacity.into()
+        hits > 0 && hits + status.matched.check.hits > status.reading.ceiling
     }
 
     /// A call can pass on one quota and then overspend the same counter through another descriptor.

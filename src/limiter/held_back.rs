@@ -7,11 +7,11 @@ use crate::store::Readings;
 
 impl Limiter {
     pub(super) fn answer_held_back(&self, plan: Plan, purpose: Purpose) -> Result<Decision, Error> {
-        if matches!(purpose, Purpose::Usage | Purpose::Story | Purpose::Reset) {
+        if matches!(purpose, Purpose::Usage | Purpose::Inspect | Purpose::Reset) {
             return Err(Error::HeldBack);
         }
         let policy = self.settings.on_store_failure;
-        let degraded = &self.metrics.degraded;
+        let degraded = &self.observers.metrics.degraded;
         degraded.with_label_values(&[policy.name()]).inc();
         let verdict = match policy {
             FailurePolicy::Error => return Err(Error::HeldBack),

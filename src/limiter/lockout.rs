@@ -1,112 +1,138 @@
 //! Keeps a client refused once it has spent a limit that has `lockout`.
 //!
-//! Such a limit has two more counters. The lock is full while the lockout lasts. The count of spent hits leaves out
-//! open estimates and tentative takes, so that neither can lock anybody out.
+//! Such a limit has three more counters. The lock is full while the lockout lasts. The count of spent hits leaves out
+//! open estimates and tentative takes, so that neither can lock anybody out. The third is full until the spent
+//! allowance returns, so that each starts only one lockout.
 
-use tokio::time::Instant;
+use super::call::Cost;
+use crate::algorithm::{Algorithm, Alignment, Limit};
+use crate::store::{
+    Action, AnsweredBy, Charge, Check, Companion, CounterKey, MeterId, Reading, Retention, Role,
+    Store, Subject,
+};
+use crate::time::{Micros, SECOND};
 
-use super::plan::Kind;
-use super::{Decision, LimitStatus, Limiter};
-use crate::policy::FailurePolicy;
-use crate::store::{Action, AnsweredBy, Charge, Check, Role};
+/// One client's lockout on one limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Lockout {
+    pub lock: CounterKey,
+    pub spent: CounterKey,
+    pub once: CounterKey,
+    pub duration: Micros,
+}
 
-/// What is left to do for a limit with a lockout, once its call is decided.
+/// What a call asks about a lockout, beside its limit's own check.
 #[derive(Clone, Debug)]
-pub struct FollowUp {
-    /// The position of the limit in the decision.
-    limit: usize,
-    check: Check,
-    starts_lockout: bool,
+pub struct LockoutChecks {
+    pub lockout: Lockout,
+    pub lock: Check,
+    pub spent: Check,
+    /// The call's hits are tentative, so they count as spent only once it is allowed.
+    pub is_spent_later: bool,
 }
 
-impl LimitStatus {
-    /// Takes in what the store said of the limit's lock.
-    pub(super) fn note_lock(&mut self, lock: &LimitStatus) {
-        if lock.reading.over {
-            self.lock_for(lock.reading.reset);
+impl Lockout {
+    /// The lock goes by the rule's meter, so that no override ends it. Hits are spent in the window that counts them.
+    pub fn new(
+        subject: Subject,
+        rules_meter: MeterId,
+        counting_meter: MeterId,
+        duration: Micros,
+    ) -> Self {
+        Self {
+            lock: CounterKey::new(subject, rules_meter.companion(Companion::Lock)),
+            spent: CounterKey::new(subject, counting_meter.companion(Companion::SpentHits)),
+            once: CounterKey::new(subject, rules_meter.companion(Companion::LockedOnce)),
+            duration,
         }
     }
 
-    fn lock_for(&mut self, time: u64) {
-        let reading = &mut self.reading;
-        reading.reset = if reading.over {
-            reading.reset.max(time)
-        } else {
-            time
+    /// The check that adds hits to those that are spent of `limit`.
+    pub fn spend(&self, limit: &Limit, hits: u64) -> Check {
+        let limit = Limit {
+            credit: 0,
+            ..limit.clone()
         };
-        reading.wait = reading.wait.max(time);
-        (reading.over, self.is_locked) = (true, true);
-    }
-}
-
-impl FollowUp {
-    /// `status` is the limit at `position`, and has taken in its `lock`.
-    pub(super) fn of(
-        position: usize,
-        status: &LimitStatus,
-        lock: &LimitStatus,
-        spent: &LimitStatus,
-    ) -> Option<Self> {
-        let Kind::SpentHits {
-            hits_multiplier,
-            is_added_later,
-        } = spent.matched.kind
-        else {
-            return None;
-        };
-        let follow_up = |check: &Check, charge, starts_lockout| Self {
-            limit: position,
-            check: Check {
-                action: Action::Take(charge),
-                role: Role::Advisory,
-                ..check.clone()
-            },
-            starts_lockout,
-        };
-        if status.reading.charged && is_added_later {
-            return Some(follow_up(&spent.matched.check, Charge::Always, false));
-        }
-        let is_spent =
-            spent.reading.before + u64::from(hits_multiplier) > spent.reading.capacity.into();
-        let is_counted = status.reading.answered_by != AnsweredBy::Policy
-            && !status.matched.check.limit.is_unlimited;
-        let is_due = status.reading.over
-            && is_counted
-            && is_spent
-            && !status.is_too_small()
-            && !status.is_locked;
-        // Only the first of several such calls finds room in the lock, so the others do not extend it.
-        is_due.then(|| follow_up(&lock.matched.check, Charge::IfAllowed, true))
-    }
-}
-
-impl Limiter {
-    /// Carries out the follow-ups of a call's last decision. A call that is still waiting has not been refused.
-    pub(super) async fn follow_up(&self, decision: &mut Decision, deadline: Option<Instant>) {
-        let mut in_store = Vec::new();
-        for FollowUp {
+        Check::new(
+            self.spent,
             limit,
-            check,
-            starts_lockout,
-        } in std::mem::take(&mut decision.follow_ups)
-        {
-            let status = &mut decision.limits[limit];
-            if starts_lockout {
-                status.lock_for(check.limit.window);
-            }
-            if status.reading.answered_by == AnsweredBy::LocalCount {
-                self.store.apply_locally(&[check]);
-            } else {
-                in_store.push(check);
-            }
-        }
-        let store = self.store.clone();
-        let work = async move {
-            store
-                .apply(&in_store, FailurePolicy::Allow, None)
-                .await
-                .is_ok()
+            Action::Take(Charge::Always),
+            hits,
+            Role::Advisory,
+        )
+    }
+
+    /// The check that lets the next spent allowance start a lockout, after a reset.
+    pub fn forget(&self) -> Check {
+        flag(self.once, SECOND).then(Action::Clear, 0)
+    }
+
+    /// Starts the lockout, unless this allowance has had one. It returns in `until_room`. The result is how long the
+    /// client is now locked out, if it is.
+    pub async fn start(
+        self,
+        store: &Store,
+        place: AnsweredBy,
+        until_room: Micros,
+    ) -> Option<Micros> {
+        // Only the first of several such calls finds room in both, so the others do not extend the lockout.
+        let checks = [
+            flag(self.lock, self.duration),
+            flag(self.once, until_room.max(SECOND)),
+        ];
+        let lock = *store.follow_up(place, &checks).await.first()?;
+        (lock.after > 0).then_some(lock.reset)
+    }
+}
+
+/// A take from a counter that one hit fills for `time`.
+fn flag(key: CounterKey, time: Micros) -> Check {
+    let limit = Limit {
+        alignment: Alignment::FirstCall,
+        ..Limit::new(Algorithm::FixedWindow, 1, time)
+    };
+    Check {
+        retention: Retention::Vital,
+        ..Check::new(
+            key,
+            limit,
+            Action::Take(Charge::IfAllowed),
+            1,
+            Role::Enforced,
+        )
+    }
+}
+
+/// Whether these spent hits leave no room for one more, which costs `hits_multiplier`.
+pub fn is_spent(spent: &Reading, hits: u64, hits_multiplier: u32) -> bool {
+    spent.answered_by != AnsweredBy::Policy && hits + u64::from(hits_multiplier) > spent.ceiling
+}
+
+impl LockoutChecks {
+    /// `own` is the limit's check. Its hits are `is_certain` if no other part of the call can have them given back.
+    pub fn new(lockout: Lockout, own: &Check, cost: Cost, is_certain: bool) -> Self {
+        let lock = flag(lockout.lock, lockout.duration);
+        let lock = match own.action {
+            Action::Clear => lock.then(Action::Clear, 0),
+            Action::Refund => lock.then(Action::Take(Charge::Never), 0),
+            _ => Check {
+                action: Action::Take(Charge::Never),
+                role: own.role,
+                ..lock
+            },
         };
-        self.store.finish(deadline, work).await;
+        let spent_action = match (own.action, cost) {
+            (Action::Take(_), Cost::Hits(_)) if is_certain => own.action,
+            (Action::Take(_), _) => Action::Take(Charge::Never),
+            _ => own.action,
+        };
+        Self {
+            lockout,
+            lock,
+            spent: lockout
+                .spend(&own.limit, own.hits)
+                .then(spent_action, own.hits),
+            is_spent_later: spent_action != own.action && matches!(cost, Cost::Hits(_)),
+        }
     }
 }

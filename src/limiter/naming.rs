@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::Descriptor;
+use crate::ledger::RowName;
 use crate::rules::address::ClientNetwork;
 use crate::rules::{ClientId, ClientSettings, Rule, RuleSet, Selector, fold};
 use crate::store::{CountedValue, Subject};
@@ -46,51 +47,53 @@ impl<'a, 'call> CountedEntries<'a, 'call> {
     pub fn subject(&self) -> Subject {
         match self
             .descriptor
-            .stand_in
-            .and_then(|stand_in| stand_in.subject)
+            .masked_identity
+            .and_then(|masked_identity| masked_identity.subject)
         {
             Some(subject) => subject,
             None => Subject::new(self.domain, self.entries()),
         }
     }
 
-    /// The name of the descriptor's row in a ledger. It is stored, as each key and value after its length in 2 bytes.
-    pub fn row_name(&self, settings: &ClientSettings) -> Bytes {
-        let mut name = SmallVec::<[u8; 128]>::new();
-        for ((key, counted), given) in self.entries().zip(self.descriptor.entries()) {
-            let id = || {
-                Cow::Owned(
-                    self.descriptor
-                        .id_of(settings, given)
-                        .to_string()
-                        .into_bytes(),
-                )
-            };
-            let value: Cow<[u8]> = match counted {
-                CountedValue::Shared(pattern) => pattern.into(),
-                CountedValue::Network(network) => network.to_string().into_bytes().into(),
-                CountedValue::Rewritten(text)
-                    if settings.is_secret_key(key) || text.len() > MAX_ROW_VALUE =>
-                {
-                    ClientId::of(key, &text).to_string().into_bytes().into()
-                }
-                CountedValue::Rewritten(text) => text.into(),
-                CountedValue::Own(value)
-                    if settings.is_secret_key(key)
+    /// The name of the descriptor's row in a ledger.
+    pub fn row_name(&self, settings: &ClientSettings) -> RowName {
+        let mut length = 0;
+        RowName::new(self.entries().zip(self.descriptor.entries()).map(
+            |((key, counted), given)| {
+                let is_hidden = |value: &[u8]| {
+                    settings.is_secret_key(key)
                         || value.len() > MAX_ROW_VALUE
-                        || name.len() > MAX_ROW_NAME =>
-                {
-                    id()
-                }
-                CountedValue::Own(value) => value.into(),
-            };
-            for part in [key, &value] {
-                let part = &part[..part.len().min(MAX_ROW_VALUE)];
-                name.extend_from_slice(&(part.len() as u16).to_le_bytes());
-                name.extend_from_slice(part);
-            }
-        }
-        Bytes::copy_from_slice(&name)
+                        || length > MAX_ROW_NAME
+                };
+                let as_id = |id: ClientId| (Cow::Owned(id.to_string().into_bytes()), true);
+                let (value, is_id) = match counted {
+                    CountedValue::Shared(pattern) => (
+                        Cow::Borrowed(&pattern[..pattern.len().min(MAX_ROW_VALUE)]),
+                        false,
+                    ),
+                    CountedValue::Network(network) => {
+                        (network.to_string().into_bytes().into(), false)
+                    }
+                    CountedValue::Rewritten(_)
+                        if self.descriptor.masked_identity.is_some()
+                            && settings.is_secret_key(key) =>
+                    {
+                        as_id(self.descriptor.id_of(settings, given))
+                    }
+                    CountedValue::Rewritten(text) if is_hidden(&text) => {
+                        as_id(ClientId::of(key, &text))
+                    }
+                    CountedValue::Rewritten(text) => (text.into(), false),
+                    CountedValue::Own(value) if is_hidden(value) => {
+                        as_id(self.descriptor.id_of(settings, given))
+                    }
+                    CountedValue::Own(value) => (value.into(), false),
+                };
+                let key = &key[..key.len().min(MAX_ROW_VALUE)];
+                length += key.len() + value.len() + 2 * size_of::<u16>();
+                (key, value, is_id)
+            },
+        ))
     }
 
     /// The reference's key without its prefix and window, if it has one for these entries.
@@ -133,15 +136,6 @@ impl<'a, 'call> CountedEntries<'a, 'call> {
                 _ => (key, CountedValue::Own(value)),
             })
     }
-}
-
-/// The entries of a name that [`CountedEntries::row_name`] made.
-pub fn entries_of_row(mut name: &[u8]) -> Vec<(&[u8], &[u8])> {
-    let mut next = || {
-        let length = name.try_get_u16_le().ok()?;
-        name.split_off(..usize::from(length))
-    };
-    std::iter::from_fn(|| Some((next()?, next()?))).collect()
 }
 
 fn shared_value(selector: &Selector) -> CountedValue<'_> {

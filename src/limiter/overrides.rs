@@ -48,6 +48,7 @@ fn fixed_window(given: Override, charge: Charging) -> RuleLimit {
         ledger: None,
         lockout: None,
         dry_run: false,
+        renamed_from: None,
     }
 }
 
@@ -58,8 +59,7 @@ fn resize(rule_limit: &mut RuleLimit, given: Override) {
         if rule_limit.limit.calendar().is_some() {
             rule_limit.limit.alignment = Alignment::Epoch;
         }
-        // A ledger's rows all have the periods of its rule.
-        rule_limit.ledger = None;
+
         rule_limit.unit = given.unit;
         rule_limit.unit_multiplier = given.unit_multiplier;
     }

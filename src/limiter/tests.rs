@@ -12,10 +12,14 @@ use super::*;
 use crate::clock::SimulatedTime;
 use crate::rules::Unit;
 use crate::store::Capacity;
+use crate::tasks::Tasks;
 use crate::time::{Micros, SECOND};
 
 /// A midnight in UTC.
 const START: Micros = 1_800_057_600 * SECOND;
+
+/// The most that 32 bits hold.
+const MOST: u64 = u32::MAX as u64;
 
 struct Rig {
     limiter: Arc<Limiter>,
@@ -30,8 +34,13 @@ impl Rig {
     fn with(settings: Settings, descriptors: &str) -> Self {
         let (time, metrics) = (SimulatedTime::default(), Arc::new(Metrics::default()));
         time.set(START);
-        let store = Store::in_memory(Capacity::default(), time.clock(), metrics.clone());
-        let limiter = Arc::new(Limiter::new(store, settings, metrics));
+        let store = Store::in_memory(
+            Capacity::default(),
+            time.clock(),
+            metrics.clone(),
+            Tasks::without_background(),
+        );
+        let limiter = Limiter::new(store, settings, metrics);
         limiter.install(
             RuleSet::parse(
                 "rules",
@@ -50,6 +59,7 @@ impl Rig {
     async fn used(&self, descriptor: &str) -> Vec<u64> {
         let usage = self
             .limiter
+            .admin("test")
             .usage(&call([hits(descriptor, 0)]), None)
             .await
             .unwrap();
@@ -63,6 +73,7 @@ impl Rig {
     fn stat(&self, name: &str) -> Option<u64> {
         let name = format!("ratelimit.service.rate_limit.d.{name}");
         self.limiter
+            .observers
             .metrics
             .stats()
             .into_iter()
@@ -88,7 +99,7 @@ fn hits(descriptor: &str, hits: u64) -> Descriptor<'_> {
     )
 }
 
-fn resized(descriptor: &str, requests_per_unit: u32, unit: Unit) -> Descriptor<'_> {
+fn resized(descriptor: &str, requests_per_unit: u64, unit: Unit) -> Descriptor<'_> {
     Descriptor {
         limit: Some(Override {
             requests_per_unit,
@@ -99,7 +110,7 @@ fn resized(descriptor: &str, requests_per_unit: u32, unit: Unit) -> Descriptor<'
     }
 }
 
-fn sizes(decision: &Decision) -> Vec<(&'static str, u32, u32, u64)> {
+fn sizes(decision: &Decision) -> Vec<(&'static str, u64, u64, u64)> {
     let size = |it: &LimitStatus| {
         (
             it.matched.check.limit.algorithm.name(),
@@ -169,8 +180,8 @@ async fn an_override_resizes_one_limit_and_keeps_the_rest() {
             vec![bucket, day, ("fixed_window", 7, 7, 3600)],
         ),
         (
-            resized("user=a", u32::MAX, Unit::Second),
-            vec![("token_bucket", u32::MAX, u32::MAX, 1), day],
+            resized("user=a", MOST, Unit::Second),
+            vec![("token_bucket", MOST, MOST, 1), day],
         ),
         (
             resized("login=a", 9, Unit::Minute),
@@ -321,19 +332,21 @@ async fn samples_stay_small_and_find_the_most_refused_client_in_a_flood() {
     }
     let clients = rig
         .limiter
+        .observers
         .samples
         .refused_clients(usize::MAX, Instant::now());
     assert_eq!(
         (
             clients.len(),
             &*crate::rules::show_descriptor(clients[0].sample.entries()),
-            rig.limiter.samples.misses().len()
+            rig.limiter.observers.samples.misses().len()
         ),
         (128, "user=greedy", 32)
     );
     assert!((1000..3000).contains(&clients[0].calls), "{:?}", clients[0]);
     assert!(
         rig.limiter
+            .observers
             .samples
             .refused_clients(1, Instant::now() + Duration::from_secs(7200))
             .is_empty()

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 use smallvec::SmallVec;
 
-use crate::algorithm::{Algorithm, Limit};
+use crate::algorithm::{Algorithm, Limit, MAX_AMOUNT, NO_CEILING};
 use crate::rules::RuleId;
 use crate::rules::descriptor::DescriptorEntry;
 use crate::rules::spelling::Spelling;
@@ -20,21 +20,71 @@ pub struct ClientId(pub [u8; 16]);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Size {
     /// This replaces the limit's `requests_per_unit`, or its `max`.
-    Hits(u32),
+    Hits(u64),
     /// Calls are counted, and never refused.
     Unlimited,
 }
 
-/// A plan's size for each limit that it names.
-pub type PlanSizes = AHashMap<Box<str>, Size>;
+/// What a plan or a record sets for one limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Allowance {
+    pub size: Option<Size>,
+    pub overage: Option<Size>,
+}
+
+/// What a plan sets for each limit that it names.
+pub type PlanSizes = AHashMap<Box<str>, Allowance>;
+
+/// What the limits with one name have in common.
+#[derive(Clone, Copy, Debug)]
+pub struct NamedLimit {
+    /// The algorithm among them that allows the least size.
+    pub algorithm: Algorithm,
+    pub is_quota: bool,
+}
+
+impl From<Size> for Allowance {
+    fn from(size: Size) -> Self {
+        Self {
+            size: Some(size),
+            overage: None,
+        }
+    }
+}
+
+impl Allowance {
+    /// Says why this limit cannot have it, if it cannot.
+    pub fn check(self, limit: NamedLimit) -> Result<(), String> {
+        if let Some(size) = self.size {
+            size.check(limit.algorithm)?;
+        }
+        if self.overage.is_some() && !limit.is_quota {
+            return Err(
+                "only a quota, which is a fixed window with `ledger`, has `overage`".into(),
+            );
+        }
+        let hits = |size| match size {
+            Some(Size::Hits(hits)) => hits,
+            _ => 0,
+        };
+        if hits(self.size).saturating_add(hits(self.overage)) > MAX_AMOUNT {
+            return Err(format!(
+                "a size and its overage may be at most {MAX_AMOUNT} together"
+            ));
+        }
+        Ok(())
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct ClientSettings {
     pub client_keys: Vec<Box<str>>,
     pub secret_keys: Vec<Box<str>>,
     pub plans: AHashMap<Box<str>, PlanSizes>,
-    /// For each name that limits have, the algorithm among them that allows the least size.
-    pub named_limits: AHashMap<Arc<str>, Algorithm>,
+    /// The plans that were renamed, by their earlier names.
+    pub renamed_plans: AHashMap<Box<str>, Box<str>>,
+    /// A limit that was renamed is here under both its names.
+    pub named_limits: AHashMap<Arc<str>, NamedLimit>,
     /// For each ledger's name, a rule that keeps it and the position of the limit in that rule.
     pub ledgers: AHashMap<Arc<str>, (RuleId, usize)>,
     /// The keys that have `fold` or an IPv6 prefix.
@@ -79,6 +129,14 @@ impl Size {
         match self {
             Self::Hits(hits) => limit.resize(hits),
             Self::Unlimited => limit.make_unlimited(),
+        }
+    }
+
+    /// The number for [`Limit::overage`].
+    pub fn as_overage(self) -> u64 {
+        match self {
+            Self::Hits(hits) => hits,
+            Self::Unlimited => NO_CEILING,
         }
     }
 
@@ -136,9 +194,13 @@ impl ClientSettings {
         ClientId::of(key, &self.spelling(key).canonical(value))
     }
 
-    /// Whether replicas keep anything about the domain in the store, besides counters.
-    pub fn has_stored_state(&self) -> bool {
-        !self.client_keys.is_empty() || !self.ledgers.is_empty()
+    /// The plan that has this name, or had it before it was renamed, with the name that it has now.
+    pub fn plan(&self, name: &str) -> Option<(&str, &PlanSizes)> {
+        let found = self
+            .plans
+            .get_key_value(name)
+            .or_else(|| self.plans.get_key_value(self.renamed_plans.get(name)?));
+        found.map(|(name, sizes)| (&**name, sizes))
     }
 }
 

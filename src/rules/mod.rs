@@ -24,7 +24,7 @@ mod reading;
 mod rule;
 mod spelling;
 
-pub use clients::{ClientId, ClientSettings, Masked, Size};
+pub use clients::{Allowance, ClientId, ClientSettings, Masked, NamedLimit, Size};
 pub use descriptor::{
     DescriptorEntry, parse_descriptor, parse_descriptor_bytes, show_descriptor,
     show_whole_descriptor,

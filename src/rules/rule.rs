@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::algorithm::{Algorithm, Alignment, BillingDay, Calendar, Limit, Period};
+use crate::algorithm::{Algorithm, Alignment, BillingDay, Calendar, Limit, NO_CEILING, Period};
 use crate::time::{Micros, SECOND};
 
 pub const DEFAULT_RESERVATION_TIMEOUT: Micros = 300 * SECOND;
@@ -79,6 +79,8 @@ pub struct RuleLimit {
     pub lockout: Option<Micros>,
     /// The limit has a counter of its own, and refuses nothing.
     pub dry_run: bool,
+    /// The name that it had before, under which it may have a ledger, sizes, grants and credit.
+    pub renamed_from: Option<Arc<str>>,
 }
 
 /// What a limit's `ledger` asks for.
@@ -97,18 +99,22 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(domain: Arc<str>, name: Arc<str>, keep: u8, log_at: Box<[u32]>) -> Self {
+        Self {
+            id: Self::id_of(&domain, &name),
+            domain,
+            name,
+            keep,
+            log_at,
+        }
+    }
+
+    pub fn id_of(domain: &str, name: &str) -> [u8; 9] {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&(domain.len() as u32).to_be_bytes());
         hasher.update(domain.as_bytes()).update(name.as_bytes());
         let mut id = [0; 9];
         hasher.finalize_xof().fill(&mut id);
-        Self {
-            domain,
-            name,
-            keep,
-            log_at,
-            id,
-        }
+        id
     }
 }
 
@@ -120,6 +126,10 @@ pub enum Charging {
     AsTheReference,
     Always,
     IfAllowed,
+    /// Each cost is usage that has already happened, so it is always charged and billed.
+    Reported,
+    /// The default for all other limits. It is `IfAllowed`, except for what turns out to be a report.
+    Unstated,
 }
 
 /// The unit of time in which a limit's window is written.
@@ -196,13 +206,25 @@ impl RuleLimit {
         }
     }
 
-    /// Lets a calendar month start on a client's own day.
+    /// Lets a calendar month or year start on a client's own day.
     pub fn set_billing_day(&mut self, day: BillingDay) {
         if let Alignment::Calendar(calendar) = &mut self.limit.alignment
-            && calendar.period == Period::Month
+            && matches!(calendar.period, Period::Month | Period::Year)
         {
-            Arc::make_mut(calendar).billing = Some(day);
+            // A year that is under way always runs on to the day, however long ago that was set.
+            let changed = day
+                .changed
+                .or((calendar.period == Period::Year && day.day > 1).then_some(0));
+            Arc::make_mut(calendar).billing = Some(BillingDay { changed, ..day });
         }
+    }
+
+    /// Its name, and the one that it was renamed from.
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.name
+            .as_deref()
+            .into_iter()
+            .chain(self.renamed_from.as_deref())
     }
 
     pub fn is_in_flight(&self) -> bool {
@@ -278,8 +300,15 @@ impl fmt::Display for RuleLimit {
         if self.hits_multiplier != 1 {
             write!(out, ", a hit costs {}", self.hits_multiplier)?;
         }
-        if self.charge == Charging::Always {
-            write!(out, ", charge always")?;
+        match self.limit.overage {
+            0 => {}
+            NO_CEILING => write!(out, ", unlimited overage")?,
+            hits => write!(out, ", overage {hits}")?,
+        }
+        match self.charge {
+            Charging::Always => write!(out, ", charge always")?,
+            Charging::Reported => write!(out, ", charge reported")?,
+            _ => {}
         }
         Ok(())
     }

@@ -13,9 +13,10 @@ use super::access::{Access, Permission, Refusal, Scoped};
 use super::connections::{self, Connections, call_bytes};
 use super::{ApiSettings, Settings};
 use crate::clock::Clock;
-use crate::limiter::Limiter;
+use crate::limiter::{Admin, Limiter};
 use crate::rules::RuleSet;
 use crate::store::Store;
+use crate::tasks::Tasks;
 use crate::telemetry::Metrics;
 use crate::telemetry::traces::Tracer;
 use crate::workers::Workers;
@@ -66,6 +67,7 @@ impl App {
         let metrics = Arc::new(Metrics::new(&settings.metrics));
         let access = Access::new(&settings.access, metrics.clone())?;
         let tracer = settings.traces.clone().map(Tracer::start).transpose()?;
+        let tasks = Tasks::on(tokio::runtime::Handle::current());
         let store = match settings.shared_store.clone() {
             Some(shared) => {
                 Store::connect(
@@ -74,17 +76,14 @@ impl App {
                     Clock::System,
                     metrics.clone(),
                     workers,
+                    tasks,
                 )
                 .await
             }
-            None => Store::in_memory(settings.capacity, Clock::System, metrics.clone()),
+            None => Store::in_memory(settings.capacity, Clock::System, metrics.clone(), tasks),
         };
         Ok(Self {
-            limiter: Arc::new(Limiter::new(
-                store,
-                settings.limiter.clone(),
-                metrics.clone(),
-            )),
+            limiter: Limiter::new(store, settings.limiter.clone(), metrics.clone()),
             access,
             connections: Connections::new(settings.limiter.memory, metrics.clone()),
             metrics,
@@ -102,6 +101,10 @@ impl App {
             tasks: TaskTracker::new(),
             scraping: Mutex::new(()),
         })
+    }
+
+    pub fn admin<'a>(&'a self, permission: &'a Permission) -> Admin<'a> {
+        self.limiter.admin(permission.caller())
     }
 
     /// Checks that the caller may touch what a decoded request touches.
@@ -156,7 +159,7 @@ impl App {
     pub fn scrape(&self) -> String {
         let (metrics, health) = (&self.metrics, self.limiter.store.health());
         metrics.counters.set(health.counters as i64);
-        metrics.waiters.set(self.limiter.waiters() as i64);
+        metrics.waiters.set(self.limiter.waiters.len() as i64);
         self.connections.report();
         let _scraping = self.scraping.lock();
         metrics.store_primary_up.reset();
@@ -168,8 +171,19 @@ impl App {
         }
         metrics.client_records.reset();
         metrics.client_records_lost.reset();
+        metrics.client_records_stranded.reset();
+        let active = self.limiter.active().ok();
         for records in self.limiter.clients.all() {
             let domain = [records.domain()];
+            if let Some(settings) = active
+                .as_ref()
+                .and_then(|active| active.client_settings(records.domain().as_bytes()))
+            {
+                metrics
+                    .client_records_stranded
+                    .with_label_values(&domain)
+                    .set(records.stranded(settings, self.limiter.store.now()) as i64);
+            }
             metrics
                 .client_records
                 .with_label_values(&domain)

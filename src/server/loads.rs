@@ -102,7 +102,7 @@ fn accept(app: &Arc<App>, Loaded { rules, warnings }: Loaded) {
 
 /// Drops the clients' values that the metrics and the console hold, since some have become secret.
 fn forget_values(app: &App) {
-    app.limiter.samples.clear();
+    app.limiter.observers.samples.clear();
     app.metrics.series.remove_named_by_callers();
 }
 

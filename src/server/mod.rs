@@ -12,6 +12,7 @@ mod http;
 mod http2;
 mod listener;
 mod loads;
+mod protobuf;
 mod rls;
 mod settings;
 mod trace;
@@ -122,10 +123,21 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         () = app.access.keep_current(reload_callers) => {}
     }
 
+    // Settles and undos that outlived their calls come first, since they still bill.
+    if timeout(FLUSH_TIMEOUT, app.limiter.store.tasks.drain())
+        .await
+        .is_err()
+    {
+        tracing::warn!("stopped before all background work had ended");
+    }
+    app.limiter
+        .ledgers
+        .sign_off(settings.drain_timeout.max(FLUSH_TIMEOUT))
+        .await;
     if let Some(exporter) = &mut exporter {
         let _ = timeout(FLUSH_TIMEOUT, exporter.flush()).await;
     }
-    if let Some(history) = &app.limiter.history {
+    if let Some(history) = &app.limiter.observers.history {
         let _ = timeout(FLUSH_TIMEOUT, history.flush(&app.limiter.store)).await;
     }
     let flush_traces = tokio::task::spawn_blocking(move || {
@@ -194,7 +206,7 @@ async fn drain(
         () = sleep(delay) => {}
         _ = signals.stop() => {}
     }
-    app.limiter.release_waiters();
+    app.limiter.waiters.release();
     app.stop.cancel();
     app.tasks.close();
     tokio::select! {
@@ -205,7 +217,7 @@ async fn drain(
 }
 
 async fn write_history(app: &App) {
-    if let Some(history) = &app.limiter.history {
+    if let Some(history) = &app.limiter.observers.history {
         history.keep_writing(&app.limiter.store).await;
     }
     std::future::pending().await

@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::access::Permission;
 use super::app::App;
 use super::trace::Trace;
-use crate::algorithm::Standing;
+use crate::algorithm::NO_CEILING;
 use crate::limiter::{
-    Api, Call, Decision, Descriptor, Error, Invalid, LimitStatus, Match, Override, Reservation,
-    Verdict,
+    Api, Call, Costs, Decision, Descriptor, Error, Invalid, LimitStatus, Match, Override,
+    Reservation, ReservationState, Verdict,
 };
-use crate::rules::{Unit, show_descriptor};
+use crate::rules::Unit;
 use crate::store::AnsweredBy;
-use crate::time::SECOND;
+use crate::time::{SECOND, show_time};
 use crate::wire::headgate::v1 as wire;
 
 pub async fn check(
@@ -35,25 +36,28 @@ pub async fn check(
         .check(&mut call, request.reserve, max_wait, deadline)
         .await;
     trace.note(call.domain, checked.as_ref().map(|(decision, _)| decision));
-    if let Ok((decision, Some(_))) = &checked {
-        app.limiter.share_signing_key(decision, deadline).await;
-    }
+
     checked
 }
 
 /// A request to settle or to renew, with its reservation read. Only then is its domain known.
 pub struct Presented {
     pub reservation: Reservation,
-    cost: Option<u32>,
+    costs: Costs,
 }
 
 impl TryFrom<wire::SettleRequest> for Presented {
     type Error = Invalid;
 
     fn try_from(request: wire::SettleRequest) -> Result<Self, Invalid> {
+        let costs = match (request.cost, request.costs) {
+            (cost, costs) if costs.is_empty() => cost.into(),
+            (None, costs) => Costs::OfDescriptors(costs),
+            (Some(_), _) => return Err(Invalid::WrongCosts),
+        };
         Ok(Self {
             reservation: Reservation::parse(&request.reservation)?,
-            cost: request.cost,
+            costs,
         })
     }
 }
@@ -64,25 +68,31 @@ impl TryFrom<wire::RenewRequest> for Presented {
     fn try_from(request: wire::RenewRequest) -> Result<Self, Invalid> {
         Ok(Self {
             reservation: Reservation::parse(&request.reservation)?,
-            cost: None,
+            costs: Costs::AsEstimated,
         })
     }
 }
 
 pub async fn settle(
     app: &App,
-    request: &Presented,
+    permission: &Permission,
+    request: Presented,
     deadline: Option<Instant>,
 ) -> Result<wire::SettleResponse, Error> {
     let settled = app
         .limiter
-        .settle(&request.reservation, request.cost.map(u64::from), deadline)
+        .settle(
+            &request.reservation,
+            request.costs,
+            permission.covers_all(),
+            deadline,
+        )
         .await?;
-    let found = match settled.standing {
-        Standing::Open => "open",
-        Standing::Ended => "ended",
-        Standing::Forfeited => "timed_out",
-        Standing::Unknown => "unknown",
+    let found = match settled.state {
+        ReservationState::Open => "open",
+        ReservationState::Ended => "ended",
+        ReservationState::Forfeited => "timed_out",
+        ReservationState::Unknown => "unknown",
     };
     Ok(wire::SettleResponse {
         found: found.into(),
@@ -105,7 +115,7 @@ pub async fn usage(
     deadline: Option<Instant>,
 ) -> Result<wire::UsageResponse, Error> {
     let call = call(&request.domain, &request.descriptors, 0)?;
-    let usage = app.limiter.usage(&call, deadline).await?;
+    let usage = app.limiter.admin("").usage(&call, deadline).await?;
     Ok(wire::UsageResponse {
         limits: limits(&usage),
         degraded: usage.degraded,
@@ -117,30 +127,15 @@ pub async fn usage(
 
 pub async fn reset(
     app: &App,
+    permission: &Permission,
     request: &wire::ResetRequest,
     deadline: Option<Instant>,
 ) -> Result<wire::ResetResponse, Error> {
     let call = call(&request.domain, &request.descriptors, 0)?;
-    let may_be_id = app
-        .limiter
-        .usage(&call, deadline)
-        .await?
-        .may_be_of_an_id(&call);
-    let cleared = app.limiter.reset(&call, deadline).await?;
-    for (descriptor, matched) in call.descriptors.iter().zip(&cleared.descriptors) {
-        if cleared.tightest_of(matched).is_some() {
-            tracing::warn!(
-                domain = request.domain,
-                client = show_descriptor(
-                    cleared
-                        .rules()
-                        .masked(call.domain, descriptor.entries())
-                        .entries()
-                ),
-                "reset counters"
-            );
-        }
-    }
+    let only = Some(&*request.limit).filter(|name| !name.is_empty());
+    let cleared = app.admin(permission).reset(&call, only, deadline).await?;
+    permission.log_accepted(&request.domain);
+    let may_be_id = cleared.may_be_of_an_id(&call);
     Ok(wire::ResetResponse {
         limits: limits(&cleared),
         secret_keys: secret_keys(&cleared, &request.domain, &request.descriptors),
@@ -216,13 +211,14 @@ pub fn answer(decision: &Decision, reservation: Option<Reservation>) -> wire::Ch
 fn call<'a>(
     domain: &'a str,
     descriptors: &'a [wire::Descriptor],
-    cost: u32,
+    cost: u64,
 ) -> Result<Call<'a>, Invalid> {
     let descriptor = |given: &'a wire::Descriptor| {
         let entries = given.entries.iter().map(|entry| (&entry.key, &entry.value));
         Ok(Descriptor {
             limit: given.limit.as_ref().map(limit_override).transpose()?,
-            ..Descriptor::new(entries, given.cost.unwrap_or(cost).into())
+            has_own_cost: given.cost.is_some(),
+            ..Descriptor::new(entries, given.cost.unwrap_or(cost))
         })
     };
     Ok(Call {
@@ -263,27 +259,37 @@ fn limit_override(given: &wire::LimitOverride) -> Result<Override, Invalid> {
 }
 
 pub fn limits(decision: &Decision) -> Vec<wire::Limit> {
-    let limit = |status: &LimitStatus| wire::Limit {
-        descriptor: status.matched.descriptor as u32,
-        name: decision.name(status),
-        algorithm: status.matched.check.limit.algorithm.name().to_owned(),
-        requests_per_window: status.matched.check.limit.rate,
-        window_seconds: status.matched.check.limit.window / SECOND,
-        size: status.reading.capacity,
-        used: status.reading.after,
-        remaining: status.remaining(),
-        reset_ms: status.reading.reset.div_ceil(1000),
-        over: status.reading.over,
-        shadow: decision.descriptor_of(status).shadow || status.is_dry_run(),
-        size_source: status.matched.source.name().to_owned(),
-        locked: status.is_locked,
-        calendar: status
-            .matched
-            .check
-            .limit
-            .calendar()
-            .map_or("", |calendar| calendar.period.name())
-            .to_owned(),
+    let limit = |status: &LimitStatus| {
+        let (origins, overage) = (decision.origins(status), status.matched.check.limit.overage);
+        wire::Limit {
+            unlimited: status.matched.check.limit.is_unlimited,
+            size_until: origins.size_until.map(show_time).unwrap_or_default(),
+            credit: status.credit(),
+            overage: if overage == NO_CEILING { 0 } else { overage },
+            unlimited_overage: overage == NO_CEILING,
+            overage_source: origins.overage.name().into(),
+            overage_until: origins.overage_until.map(show_time).unwrap_or_default(),
+            descriptor: status.matched.descriptor as u32,
+            name: decision.name(status),
+            algorithm: status.matched.check.limit.algorithm.name().to_owned(),
+            requests_per_window: status.matched.check.limit.rate,
+            window_seconds: status.matched.check.limit.window / SECOND,
+            size: status.reading.capacity,
+            used: status.reading.after,
+            remaining: status.remaining(),
+            reset_ms: status.reading.reset.div_ceil(1000),
+            over: status.reading.over,
+            shadow: decision.descriptor_of(status).shadow || status.is_dry_run(),
+            size_source: status.matched.source.name().to_owned(),
+            locked: status.is_locked,
+            calendar: status
+                .matched
+                .check
+                .limit
+                .calendar()
+                .map_or("", |calendar| calendar.period.name())
+                .to_owned(),
+        }
     };
     decision.limits.iter().map(limit).collect()
 }

@@ -32,8 +32,8 @@ pub async fn tell(
         descriptors: smallvec![Descriptor::new(entries.iter().copied(), 0)],
     };
     call.validate()?;
-    let explanation = limiter.explain(&active, domain, entries);
-    let terms = limiter.terms_of(&active, domain, entries);
+    let explanation = limiter.admin("").explain(&active, domain, entries);
+    let terms = limiter.admin("").terms_of(&active, domain, entries);
     let block = terms.block(limiter.store.now());
     let last_step = explanation.steps.last().filter(|_| explanation.matched);
     let labels = explanation
@@ -56,7 +56,7 @@ pub async fn tell(
             .map(show_time)
             .unwrap_or_default(),
         note: terms.note().unwrap_or_default().into(),
-        has_history: limiter.history.is_some(),
+        has_history: limiter.observers.history.is_some(),
         // The console asks every second, and each failure would count as a degraded decision.
         degraded: limiter.store.health().failure().is_some(),
         ..Default::default()
@@ -65,12 +65,13 @@ pub async fn tell(
         return Ok((story, explanation));
     }
 
-    match limiter.story(&call, None).await {
+    match limiter.admin("").inspect(&call).await {
         Ok(usage) if usage.may_be_of_an_id(&call) => story.cause = Invalid::SecretAsId.to_string(),
         Ok(usage) => {
             story.limits = v1::limits(&usage);
             story.open_reservations = usage
-                .reservations()
+                .statuses()
+                .filter(|status| status.matched.tracks_reservations())
                 .map(|status| status.reading.after)
                 .sum();
             story.degraded = usage.degraded;
@@ -79,7 +80,7 @@ pub async fn tell(
         Err(Error::Invalid(cause @ Invalid::SecretAsId)) => story.cause = cause.to_string(),
         Err(error) => return Err(error),
     }
-    if let Some(history) = &limiter.history {
+    if let Some(history) = &limiter.observers.history {
         match refusals(app, &active, history, domain, entries).await {
             Ok(log) => add_refusals(&mut story, log),
             Err(_) => story.degraded = true,

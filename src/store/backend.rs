@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::{Check, CounterKey, Failure, Readings};
+use super::{Check, CounterKey, Failure, Health, Readings, Swap};
 use crate::time::Micros;
 
 /// The most that is applied in one step, by [`Check::weight`]. It holds Valkey for about a millisecond.
@@ -18,13 +19,20 @@ pub trait Backend: Send + Sync + 'static {
     /// Checks with the same partition can be applied as one atomic step.
     fn partition(&self, check: &Check, now: Micros) -> Partition;
 
+    /// The partition of one of Headgate's own keys.
+    fn partition_of_key(&self, key: CounterKey) -> Partition;
+
+    /// Adds the state of its connections to `health`.
+    fn report_health(&self, health: &mut Health);
+
     /// Whether every call can be applied as one step.
     fn is_one_partition(&self) -> bool;
 
     /// Applies checks that share a partition, and returns a reading for each. Readings that arrive after the
-    /// future is dropped go to [`Timing::note_unclaimed`].
+    /// future is dropped go to [`Timing::note_unclaimed`]. With a `swap`, all of it happens or none.
     fn apply(
         &self,
+        swap: Option<Arc<Swap>>,
         checks: Arc<[Check]>,
         timing: &Timing,
     ) -> impl Future<Output = Result<Readings, Unanswered>> + Send;
@@ -99,6 +107,8 @@ impl Timing {
 #[derive(Debug)]
 pub enum Unanswered {
     Failed(Failure),
+    /// Nothing ran, because the swap found this value.
+    Conflict(Bytes),
     /// Nothing ran, because one step cannot reach these counters after all. That happens while a
     /// Cluster slot moves. Each counter can be asked for alone.
     Split,

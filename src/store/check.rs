@@ -1,12 +1,10 @@
 //! What a call asks of a store, what it gets back, and how its checks add up to a verdict.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{CounterKey, LedgerEntry};
-use crate::algorithm::{Algorithm, Found, Limit, Presentation, Standing};
+use super::CounterKey;
+use crate::algorithm::{Algorithm, FixedWindow, Limit, Meter};
 use crate::time::Micros;
 
 /// A reading for each check of a call, in the same order.
@@ -23,10 +21,17 @@ pub struct Check {
     pub hits: u64,
     pub action: Action,
     pub role: Role,
-    /// The row that keeps a copy of the count.
-    pub ledger: Option<Arc<LedgerEntry>>,
-    /// For calls in flight, the reservation that the action is about.
-    pub reservation: Option<Arc<Presentation>>,
+    pub retention: Retention,
+}
+
+/// How much it matters to keep a counter when memory is short. The first goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Retention {
+    Ordinary,
+    /// A quota, or any window of about a month or more.
+    Quota,
+    /// A lockout, or an open reservation.
+    Vital,
 }
 
 impl AsRef<Check> for Check {
@@ -36,7 +41,7 @@ impl AsRef<Check> for Check {
 }
 
 impl Check {
-    /// A check that has no ledger, no reservation and no key of the reference's.
+    /// A check of an ordinary counter, under one of Headgate's own keys.
     pub fn new(key: CounterKey, limit: Limit, action: Action, hits: u64, role: Role) -> Self {
         Self {
             key,
@@ -45,8 +50,17 @@ impl Check {
             hits,
             action,
             role,
-            ledger: None,
-            reservation: None,
+            retention: Retention::Ordinary,
+        }
+    }
+
+    /// The same counter, asked something else. The answer does not affect the call.
+    pub fn then(&self, action: Action, hits: u64) -> Self {
+        Self {
+            action,
+            hits,
+            role: Role::Advisory,
+            ..self.clone()
         }
     }
 
@@ -55,6 +69,7 @@ impl Check {
         match self.limit.algorithm {
             Algorithm::SlidingLog => 4,
             Algorithm::InFlight => 2,
+
             _ => 1,
         }
     }
@@ -85,10 +100,13 @@ pub enum Action {
         taken_at: Micros,
     },
     Clear,
-    /// Notes that the check's reservation was refused.
-    Refuse,
-    Settle,
-    Renew,
+    /// Raises a fixed window to the check's hits and to these figures, as far as it is below them.
+    Raise {
+        from_credit: u64,
+        credit_spent: u64,
+    },
+    /// Gives back credit that an earlier window spent.
+    ReturnCredit,
 }
 
 /// When a take's hits are charged to the counter.
@@ -143,7 +161,9 @@ pub struct Reading {
     pub before: u64,
     pub after: u64,
     /// The size that the check was measured against, which the `local` policy scales down.
-    pub capacity: u32,
+    pub capacity: u64,
+    /// The most that can be used after a call that fits, with overage and credit.
+    pub ceiling: u64,
     pub reset: Micros,
     /// How long until a repeat of the call would fit in this counter. It can be above zero for a check
     /// that is not over, if the call took the last of the room.
@@ -151,24 +171,32 @@ pub struct Reading {
     /// The store's time.
     pub at: Micros,
     pub answered_by: AnsweredBy,
-    /// What reserving made of an ID, or what a settle or a renewal found. For those two, `before` is the
-    /// estimate and `at` is the time of reserving.
-    pub standing: Standing,
-    /// The reservations that the store has just found to have timed out.
-    pub timed_out: u32,
+    /// The slots of calls in flight that this check found to have timed out.
+    pub timed_out: u64,
+    /// The credit that the client had spent in all, and the part of `before` that it paid for.
+    pub credit_spent: u64,
+    pub from_credit: u64,
 }
 
 impl Reading {
-    pub fn found(&self) -> Found {
-        Found {
-            standing: self.standing,
-            estimate: self.before,
-            reserved_at: self.at,
+    /// A fixed window as it was before the check.
+    pub fn window_before(&self) -> FixedWindow {
+        FixedWindow {
+            end: self.at + self.reset,
+            count: self.before,
+            from_credit: self.from_credit,
+            credit_spent: self.credit_spent,
         }
     }
 
-    pub(super) fn set_found(&mut self, found: Found) {
-        (self.standing, self.before, self.at) = (found.standing, found.estimate, found.reserved_at);
+    /// A fixed window as the check left it.
+    pub fn window_after(&self, limit: &Limit) -> FixedWindow {
+        let mut window = self.window_before();
+        match self.after.checked_sub(self.before) {
+            Some(hits) => window.take(limit, self.at, hits),
+            None => window.refund(limit, self.at, self.before - self.after),
+        }
+        window
     }
 }
 

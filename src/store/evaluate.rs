@@ -1,19 +1,20 @@
-//! Checks and charges one call as one step. `valkey/lua/general.lua` does the same inside Valkey.
+//! Checks and charges one call as one step. `valkey/lua/count.lua` makes the same changes inside Valkey,
+//! and this then works out the readings from what was stored before.
 
 use smallvec::SmallVec;
 
 use super::check::{Action, Charge, Check, Outcome, Reading, Readings, Role};
-use crate::algorithm::{Algorithm, Counter, FixedWindow, Limit, Reservations, Standing};
+use crate::algorithm::{Algorithm, Counter, Limit};
 use crate::time::Micros;
 
 /// A counter that one call has to itself, brought up to the call's time.
 pub struct OpenCounter<'a> {
     pub counter: Counter,
-    /// The limit under which the call last changed the counter, if it did.
-    pub changed_under: Option<&'a Limit>,
+    /// The check that last changed the counter, if any did.
+    pub changed_by: Option<&'a Check>,
     /// One of the call's checks on this counter is over.
     pub was_over: bool,
-    pub used_at_start: u64,
+    used_at_start: u64,
     /// What is used if the call's checks so far go through.
     projected: u64,
     /// The hits of the call's enforced takes that were over and not charged. A repeat needs room for them too.
@@ -25,12 +26,11 @@ pub struct OpenCounter<'a> {
 impl OpenCounter<'_> {
     pub fn new(mut counter: Counter, limit: &Limit, now: Micros) -> Self {
         let meter = counter.meter();
-        meter.advance(limit, now);
         let used = meter.used(limit, now);
         let floor = used - meter.refundable(limit, now);
         Self {
             counter,
-            changed_under: None,
+            changed_by: None,
             was_over: false,
             used_at_start: used,
             projected: used,
@@ -42,9 +42,9 @@ impl OpenCounter<'_> {
     /// Finds whether a check is over, and changes nothing. In the reading, `after` is what the check
     /// would bring the counter to.
     fn project(&mut self, check: &Check, now: Micros) -> Reading {
-        let capacity = check.limit.ceiling();
+        let ceiling = self.counter.meter().ceiling(&check.limit);
         let wanted = self.projected + check.hits;
-        let over = matches!(check.action, Action::Take(_)) && wanted > capacity;
+        let over = matches!(check.action, Action::Take(_)) && wanted > ceiling;
         match check.action {
             Action::Take(Charge::IfAllowed | Charge::WithTheCall | Charge::Never) if over => {}
             Action::Take(_) => self.projected = wanted,
@@ -55,7 +55,8 @@ impl OpenCounter<'_> {
         }
         Reading {
             over,
-            over_at_start: over && self.used_at_start + check.hits > capacity,
+            over_at_start: over && self.used_at_start + check.hits > ceiling,
+            ceiling,
             after: wanted,
             capacity: check.limit.capacity,
             at: now,
@@ -82,7 +83,7 @@ impl OpenCounter<'_> {
         let refused_hits = if reading.charged { check.hits } else { needed };
         let meter = self.counter.meter();
         reading.reset = meter.reset(&check.limit, now, reading.over.then_some(refused_hits));
-        if reading.after + needed + self.left_out > check.limit.ceiling() {
+        if reading.after + needed + self.left_out > reading.ceiling {
             reading.wait = meter.reset(&check.limit, now, Some(needed + self.left_out));
         }
         let is_left_out = matches!(
@@ -126,16 +127,20 @@ pub fn evaluate<'a>(
         reading.before = open.counter.meter().used(&check.limit, now);
         reading.after = reading.before;
         // The reference does report a limit that it left uncharged, if the call has already overspent its counter.
-        reading.over |= check.action == Action::Take(Charge::StopIncrement)
-            && reading.before > check.limit.ceiling();
-        let is_changed = match &mut open.counter {
-            Counter::InFlight(reservations) => {
-                change_reservations(reservations, check, reading, now)
-            }
-            counter => change(counter, check, reading.charged, now),
+        reading.over |=
+            check.action == Action::Take(Charge::StopIncrement) && reading.before > reading.ceiling;
+        let window = open.counter.window();
+        (reading.from_credit, reading.credit_spent) = (window.from_credit, window.credit_spent);
+        let timed_out = match &open.counter {
+            Counter::InFlight(slots) => slots.timed_out,
+            _ => 0,
         };
-        if is_changed {
-            open.changed_under = Some(&check.limit);
+        if change(&mut open.counter, check, reading.charged, now) {
+            open.changed_by = Some(check);
+            reading.timed_out = timed_out;
+            if let Counter::InFlight(slots) = &mut open.counter {
+                slots.timed_out = 0;
+            }
             reading.after = open.counter.meter().used(&check.limit, now);
         }
         if matches!(check.action, Action::Take(_)) {
@@ -157,45 +162,10 @@ pub fn evaluate<'a>(
         );
         let used = meter.used(limit, now);
         if used > readings[position].after
-            && used + needed > limit.ceiling()
+            && used + needed > readings[position].ceiling
             && limit.algorithm != Algorithm::InFlight
         {
             readings[position].wait = meter.reset(limit, now, Some(needed));
-        }
-    }
-    readings
-}
-
-/// Works out the readings of a call that the store has charged without giving any. `windows` hold what the
-/// counters were before the call, and are left as they are after it. `positions` has each check's window.
-pub fn replay_on_windows(
-    checks: &[Check],
-    positions: &[usize],
-    windows: &mut [FixedWindow],
-    now: Micros,
-) -> Readings {
-    let mut distinct = SmallVec::<[usize; 4]>::new();
-    let mut counters = SmallVec::<[OpenCounter; 4]>::new();
-    for (check, &position) in checks.iter().zip(positions) {
-        if !distinct.contains(&position) {
-            distinct.push(position);
-            counters.push(OpenCounter::new(
-                Counter::FixedWindow(windows[position]),
-                &check.limit,
-                now,
-            ));
-        }
-    }
-    let counter_of = |check: usize| {
-        distinct
-            .iter()
-            .position(|&known| known == positions[check])
-            .unwrap_or_default()
-    };
-    let readings = evaluate(checks, counter_of, &mut counters, now);
-    for (&position, open) in distinct.iter().zip(&counters) {
-        if let Counter::FixedWindow(window) = open.counter {
-            windows[position] = window;
         }
     }
     readings
@@ -211,6 +181,14 @@ fn change(counter: &mut Counter, check: &Check, charged: bool, now: Micros) -> b
     } = check;
     match *action {
         Action::Clear => {}
+        Action::Raise {
+            from_credit,
+            credit_spent,
+        } => {
+            if let Counter::FixedWindow(window) = counter {
+                window.raise(*hits, from_credit, credit_spent);
+            }
+        }
         _ if *hits == 0 => return false,
         Action::Take(_) if !charged => return false,
         Action::Take(_) => {
@@ -219,42 +197,45 @@ fn change(counter: &mut Counter, check: &Check, charged: bool, now: Micros) -> b
         }
         Action::Refund => counter.meter().refund(limit, now, *hits),
         Action::Undo { taken_at } => counter.meter().undo(limit, now, *hits, taken_at),
-        Action::Refuse | Action::Settle | Action::Renew => return false,
+        Action::ReturnCredit => {
+            if let Counter::FixedWindow(window) = counter {
+                window.return_credit(*hits);
+            }
+        }
     }
     // An empty counter is not stored, so it must start afresh for the call's next check too.
     if *action == Action::Clear || counter.meter().used(limit, now) == 0 {
-        *counter = Counter::unspent(limit.algorithm);
-        counter.meter().advance(limit, now);
+        counter.clear(limit, now);
     }
     true
 }
 
-/// Like [`change`], for a client's reservations. What it finds goes in the reading.
-fn change_reservations(
-    reservations: &mut Reservations,
-    check: &Check,
-    reading: &mut Reading,
+/// Evaluates a call on some of `counters`, which are up to date, and leaves them as they are after it.
+/// `positions` has the counter of each check.
+pub fn evaluate_among(
+    checks: &[Check],
+    positions: &[usize],
+    counters: &mut [Counter],
     now: Micros,
-) -> bool {
-    let limit = &check.limit;
-    reading.timed_out = reservations.take_timed_out();
-    match (check.action, check.reservation.as_deref().copied()) {
-        (Action::Clear, _) => *reservations = Reservations::default(),
-        (Action::Take(Charge::Never) | Action::Refund, _) | (_, None) => return false,
-        (Action::Take(_), Some(given)) => {
-            reservations.present(limit, now, given, reading.charged);
-            reading.standing = if reading.charged {
-                Standing::Open
-            } else {
-                Standing::Ended
-            };
+) -> Readings {
+    let mut distinct = SmallVec::<[usize; 4]>::new();
+    let mut counter_of = SmallVec::<[usize; 4]>::new();
+    let mut opened = SmallVec::<[OpenCounter; 4]>::new();
+    for (check, &position) in checks.iter().zip(positions) {
+        let known = distinct.iter().position(|&known| known == position);
+        counter_of.push(known.unwrap_or(distinct.len()));
+        if known.is_none() {
+            distinct.push(position);
+            let counter = std::mem::replace(
+                &mut counters[position],
+                Counter::unspent(Algorithm::FixedWindow),
+            );
+            opened.push(OpenCounter::new(counter, &check.limit, now));
         }
-        (Action::Refuse, Some(given)) => reservations.present(limit, now, given, false),
-        (Action::Undo { taken_at }, Some(given)) => {
-            reservations.withdraw(limit, now, given, taken_at)
-        }
-        (Action::Settle, Some(given)) => reading.set_found(reservations.settle(limit, now, given)),
-        (Action::Renew, Some(given)) => reading.set_found(reservations.renew(limit, now, given.id)),
     }
-    true
+    let readings = evaluate(checks, |check| counter_of[check], &mut opened, now);
+    for (position, open) in distinct.into_iter().zip(opened) {
+        counters[position] = open.counter;
+    }
+    readings
 }

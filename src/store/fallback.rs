@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::memory::Memory;
 use super::router::Answers;
-use super::{Action, AnsweredBy, Cause, Check, Failure, Reading, Readings};
-use crate::algorithm::Standing;
+use super::{Action, AnsweredBy, Cause, Check, Failure, Reading, Readings, Swap, Swapped};
+
 use crate::policy::FailurePolicy;
 use crate::telemetry::{Metrics, Throttle};
 use crate::time::{Micros, SECOND};
@@ -39,7 +39,7 @@ impl Fallback {
         }
     }
 
-    pub fn local(&self) -> &Memory {
+    pub(super) fn local(&self) -> &Arc<Memory> {
         &self.local
     }
 
@@ -77,19 +77,9 @@ impl Fallback {
         }
     }
 
-    /// A reservation that the store does not know may have been made here, while the store was away.
-    pub fn find_local_reservations(&self, checks: &[Check], readings: &mut [Reading]) {
-        for (check, reading) in checks.iter().zip(readings) {
-            if matches!(check.action, Action::Settle | Action::Renew)
-                && reading.answered_by == AnsweredBy::Store
-                && reading.standing != Standing::Open
-                && self.local.has(check.key)
-                && let [local] = self.count_locally([check].into_iter())[..]
-                && local.standing != Standing::Unknown
-            {
-                *reading = local;
-            }
-        }
+    /// Swaps a value that is kept on this replica because the store was away.
+    pub fn swap_locally(&self, swap: &Swap) -> Swapped {
+        self.local.swap_value(swap, &[])
     }
 
     fn substitute<'a>(
@@ -109,6 +99,7 @@ impl Fallback {
                 reset: wait,
                 wait,
                 capacity: check.limit.capacity,
+                ceiling: check.limit.ceiling(),
                 answered_by: AnsweredBy::Policy,
                 ..Reading::default()
             }
@@ -117,14 +108,14 @@ impl Fallback {
     }
 
     /// Counts in this replica's memory, against its share of each limit.
-    fn count_locally<'a>(&self, checks: impl Iterator<Item = &'a Check>) -> Readings {
+    pub fn count_locally<'a>(&self, checks: impl Iterator<Item = &'a Check>) -> Readings {
         let share = |check: &Check| Check {
             limit: check.limit.divided_by(self.local_replicas),
             role: check.role.on_its_own(),
-            ledger: None,
+
             ..check.clone()
         };
-        let mut readings = self.local.apply(&checks.map(share).collect::<Vec<_>>());
+        let mut readings = self.local.count(&checks.map(share).collect::<Vec<_>>());
         for reading in &mut readings {
             reading.answered_by = AnsweredBy::LocalCount;
         }

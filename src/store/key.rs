@@ -41,10 +41,14 @@ impl CounterKey {
     pub fn bytes(&self) -> &[u8; BYTES] {
         &self.0
     }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        bytes.try_into().ok().map(Self)
+    }
 }
 
 /// Who is counted: a domain and a descriptor's entries.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subject(u128);
 
 /// What stands for an entry's value in a [`Subject`].
@@ -112,6 +116,11 @@ impl MeterId {
         Self(digest(&text))
     }
 
+    /// Names the place where one of a subject's reservations is kept.
+    pub fn of_reservation(id: [u8; 12]) -> Self {
+        Self(digest(&[&b"v1"[..], &id].concat()))
+    }
+
     /// Names a further counter that belongs with this one.
     pub fn companion(self, companion: Companion) -> Self {
         let mut text = [b'c'; 18];
@@ -129,6 +138,12 @@ pub enum Companion {
     Lock = 2,
     /// Counts the hits that are certainly spent, which alone can start a lockout.
     SpentHits = 3,
+    /// Holds one hit from the start of a lockout until the allowance that was spent returns.
+    LockedOnce = 4,
+    /// Is in use while a gateway may report usage for a client that it has asked about.
+    ReportsDue = 5,
+    /// The slots of calls in flight.
+    Slots = 6,
 }
 
 fn digest(text: &[u8]) -> u128 {

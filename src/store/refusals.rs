@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::key::KEY_BUCKETS;
 use super::{Action, AnsweredBy, Charge, Check, Reading, Readings};
+use crate::algorithm::Algorithm;
 use crate::time::{Micros, SECOND};
 
 const MAX_CALLS: usize = 4096;
@@ -89,6 +90,7 @@ impl RememberedRefusals {
                 reset: was.reset.saturating_sub(age),
                 wait: was.wait.saturating_sub(age),
                 before: was.after,
+                at: was.at + age,
                 ..*was
             }
         };
@@ -131,8 +133,7 @@ impl RememberedRefusals {
             let changed = match check.action {
                 // A take makes no room, but a remembered refusal would show a stale remainder.
                 Action::Take(_) => any_remembered && reading.charged && !reading.over,
-                Action::Refund | Action::Clear | Action::Undo { .. } => true,
-                Action::Refuse | Action::Settle | Action::Renew => false,
+                _ => true,
             };
             if changed {
                 self.forget(std::slice::from_ref(check));
@@ -151,6 +152,8 @@ impl RememberedRefusals {
     fn can_repeat(&self, checks: &[Check], readings: &[Reading]) -> bool {
         let is_free = |(check, reading): (&Check, &Reading)| match check.action {
             _ if reading.answered_by != AnsweredBy::Store => false,
+            // Slots are freed at any moment, and what is only read may be about to change.
+            _ if check.limit.algorithm == Algorithm::InFlight => false,
             Action::Take(Charge::Never | Charge::WithTheCall) => false,
             Action::Take(_) if !reading.charged || check.hits == 0 => true,
             Action::Take(Charge::UnlessCached | Charge::StopIncrement) => {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::backend::{Backend, MAX_STEP_WEIGHT, Partition, Timing, Unanswered, weight};
 use super::key::KEY_BUCKETS;
-use super::{Action, Charge, Check, Failure, Reading, Role, refuses};
+use super::{Action, Charge, Check, CounterKey, Failure, Reading, Role, refuses};
 use crate::algorithm::Algorithm;
 use crate::time::{Micros, SECOND};
 
@@ -63,12 +63,16 @@ impl<B: Backend> Router<B> {
         if !self.is_one_part(checks, timing.now) {
             return None;
         }
-        let answers = match self.backend(&checks[0]).apply(checks.clone(), timing).await {
+        let answers = match self
+            .backend(&checks[0])
+            .apply(None, checks.clone(), timing)
+            .await
+        {
             Ok(readings) => readings.into_iter().map(Ok).collect(),
             Err(Unanswered::Failed(failure)) => {
                 checks.iter().map(|_| Err(failure.clone())).collect()
             }
-            Err(Unanswered::Split) => return None,
+            Err(Unanswered::Split | Unanswered::Conflict(_)) => return None,
         };
         self.note_refusals(checks, &answers, timing.now);
         Some(answers)
@@ -162,8 +166,11 @@ impl<B: Backend> Router<B> {
         while !parts.is_empty() {
             let wave: Vec<_> = parts.drain(..call.wave_length(&parts)).collect();
             let sent = wave.iter().map(|(part, intent)| {
-                self.backend(&call.checks[part[0]])
-                    .apply(call.as_sent(part, *intent), call.timing)
+                self.backend(&call.checks[part[0]]).apply(
+                    None,
+                    call.as_sent(part, *intent),
+                    call.timing,
+                )
             });
             let results = join_all(sent).await;
             for ((part, intent), result) in wave.into_iter().zip(results) {
@@ -172,7 +179,7 @@ impl<B: Backend> Router<B> {
                     Err(Unanswered::Failed(failure)) => {
                         call.record(&part, std::iter::repeat(Err(failure)))
                     }
-                    Err(Unanswered::Split) => {
+                    Err(Unanswered::Split | Unanswered::Conflict(_)) => {
                         let counters = group_by(part, |position| {
                             Partition::of_counter(&call.checks[position])
                         });
@@ -209,30 +216,25 @@ impl<B: Backend> Router<B> {
     }
 
     fn backend_index(&self, check: &Check) -> usize {
-        if check.limit.algorithm == Algorithm::InFlight {
-            return 0;
-        }
-        self.index_for_window(check.limit.window)
-    }
-
-    /// The backend that counts the limits over time that have this window.
-    pub fn backend_for_window(&self, window: Micros) -> &B {
-        &self.backends[self.index_for_window(window)]
-    }
-
-    fn index_for_window(&self, window: Micros) -> usize {
-        if window == SECOND {
+        if check.limit.window == SECOND && check.limit.algorithm != Algorithm::InFlight {
             self.backends.len() - 1
         } else {
             0
         }
     }
 
+    /// Whether one step on the main backend can reach both this key and the check's counter.
+    pub fn is_beside(&self, key: CounterKey, check: &Check, now: Micros) -> bool {
+        check.envoy_key.is_none()
+            && self.destination(check, now) == (0, self.backends[0].partition_of_key(key))
+    }
+
     /// A guess, from what was over in the last second or two.
     fn is_likely_to_refuse(&self, check: &Check, now: Micros) -> bool {
         let last_over = u64::from(self.last_over[check.key.bucket()].load(Relaxed));
         let was_over = last_over + 1 >= now / SECOND;
-        check.role == Role::Enforced && (was_over || check.hits > check.limit.ceiling())
+        check.role == Role::Enforced
+            && (was_over || check.hits > check.limit.ceiling() + check.limit.credit)
     }
 }
 

@@ -8,16 +8,20 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
-use super::backend::{Backend, MAX_STEP_WEIGHT, OnHangUp, Timing, Unclaimed, weight};
+use super::backend::{Backend, MAX_STEP_WEIGHT, OnHangUp, Timing, Unanswered, Unclaimed, weight};
 use super::check::Outcome;
 use super::fallback::Fallback;
 use super::memory::Memory;
 use super::refusals::{RememberedRefusals, RoundTrip, Version};
 use super::router::{Answers, Router};
 use super::undo::Undos;
-use super::{Action, Cause, Charge, Check, Failure, Reading, Readings, SharedSettings};
+use super::{
+    Action, Answer, Cause, Charge, Check, Counters, Failure, Health, Reading, Readings, Swap,
+    Swapped,
+};
 use crate::clock::Clock;
 use crate::policy::FailurePolicy;
+use crate::tasks::Tasks;
 use crate::telemetry::Metrics;
 use crate::time::Micros;
 
@@ -29,6 +33,7 @@ pub struct SharedStore<B> {
     timeout: Duration,
     clock: Clock,
     metrics: Arc<Metrics>,
+    tasks: Tasks,
 }
 
 /// The settings that do not depend on the kind of backend.
@@ -36,16 +41,6 @@ pub struct Options {
     pub timeout: Duration,
     pub local_replicas: NonZeroU32,
     pub local_cache: bool,
-}
-
-impl From<&SharedSettings> for Options {
-    fn from(settings: &SharedSettings) -> Self {
-        Self {
-            timeout: settings.timeout,
-            local_replicas: settings.local_replicas,
-            local_cache: settings.local_cache,
-        }
-    }
 }
 
 impl<B: Backend> SharedStore<B> {
@@ -56,6 +51,7 @@ impl<B: Backend> SharedStore<B> {
         options: &Options,
         clock: Clock,
         metrics: Arc<Metrics>,
+        tasks: Tasks,
     ) -> Self {
         Self {
             refusals: RememberedRefusals::new(options.local_cache),
@@ -65,36 +61,22 @@ impl<B: Backend> SharedStore<B> {
             timeout: options.timeout,
             clock,
             metrics,
+            tasks,
         }
     }
 
+    #[cfg(test)]
     pub fn backends(&self) -> &[B] {
         self.router.backends()
     }
 
-    pub fn router(&self) -> &Router<B> {
-        &self.router
-    }
-
-    pub fn local(&self) -> &Memory {
-        self.fallback.local()
-    }
-
-    pub fn fallback(&self) -> &Fallback {
-        &self.fallback
-    }
-
-    pub fn clock(&self) -> &Clock {
-        &self.clock
-    }
-
     /// When a call that starts now stops waiting for the store, if its caller has not given up before.
-    pub fn deadline_within(&self, given: Option<Instant>) -> Instant {
+    fn deadline_within(&self, given: Option<Instant>) -> Instant {
         let own = Instant::now() + self.timeout;
         given.map_or(own, |given| given.min(own))
     }
 
-    pub async fn apply(
+    pub async fn count(
         self: &Arc<Self>,
         checks: Arc<[Check]>,
         policy: FailurePolicy,
@@ -145,9 +127,58 @@ impl<B: Backend> SharedStore<B> {
                 .await
         };
         // Spawning would copy the future several times if it were not in a box.
-        tokio::spawn(Box::pin(work))
+        self.tasks
+            .spawn(Box::pin(work))
             .await
             .unwrap_or_else(|_| Err(Cause::Down.because("the runtime is shutting down")))
+    }
+
+    /// The checks that one script can reach together with the value are applied with it, and the others after it.
+    async fn swap_value(
+        self: &Arc<Self>,
+        swap: Arc<Swap>,
+        checks: Vec<Check>,
+    ) -> Result<Swapped, Failure> {
+        let timing = Timing {
+            now: self.clock.now(),
+            deadline: self.deadline_within(None),
+            on_hang_up: OnHangUp::Nothing,
+        };
+        let mut is_near: Vec<_> = checks
+            .iter()
+            .map(|check| self.router.is_beside(swap.key, check, timing.now))
+            .collect();
+        let pick = |is_near: &[bool], wanted: bool| -> Arc<[Check]> {
+            checks
+                .iter()
+                .zip(is_near)
+                .filter(|(_, is_near)| **is_near == wanted)
+                .map(|(check, _)| check.clone())
+                .collect()
+        };
+        let mut near = loop {
+            match self.router.backends()[0]
+                .apply(Some(swap.clone()), pick(&is_near, true), &timing)
+                .await
+            {
+                Ok(readings) => break readings.into_iter(),
+                Err(Unanswered::Conflict(found)) => return Ok(Swapped::Conflict(found)),
+                Err(Unanswered::Failed(failure)) => return Err(failure),
+                Err(Unanswered::Split) => is_near.fill(false),
+            }
+        };
+        self.refusals.forget(&checks);
+        let mut far = Readings::new().into_iter();
+        if is_near.contains(&false) {
+            far = self
+                .count(pick(&is_near, false), FailurePolicy::Allow, None)
+                .await?
+                .into_iter();
+        }
+        let in_order = is_near
+            .iter()
+            .filter_map(|&is_near| if is_near { near.next() } else { far.next() });
+        Ok(Swapped::Done(in_order.collect()))
     }
 
     /// A call whose deadline passes first goes on without a turn, and then sends nothing.
@@ -172,9 +203,7 @@ impl<B: Backend> SharedStore<B> {
             return Err(Cause::Timeout.because("the caller hung up"));
         }
         let (mut readings, failure) = self.fallback.complete(checks, answers, policy);
-        if policy == FailurePolicy::Local {
-            self.fallback.find_local_reservations(checks, &mut readings);
-        }
+
         let outcome = Outcome::of(checks, &readings);
         self.undo(Undos::for_outcome(checks, &mut readings, outcome), timing)
             .await;
@@ -200,7 +229,7 @@ impl<B: Backend> SharedStore<B> {
         let may_be_tentative = |(check, reading): (&Check, &Reading)| {
             reading.over
                 && check.action != Action::Take(Charge::UnlessCached)
-                && check.hits <= reading.capacity.into()
+                && check.hits <= reading.ceiling
         };
         self.router.is_one_partition() || !checks.iter().zip(readings).any(may_be_tentative)
     }
@@ -219,7 +248,7 @@ impl<B: Backend> SharedStore<B> {
             return None;
         }
         let store = self.clone();
-        Some(tokio::spawn(async move {
+        Some(self.tasks.spawn(async move {
             let undos = undos.in_store.into();
             let timing = Timing {
                 now,
@@ -229,6 +258,38 @@ impl<B: Backend> SharedStore<B> {
             store.router.apply(&undos, &timing).await;
             store.refusals.forget(&undos);
         }))
+    }
+}
+
+impl<B: Backend> Counters for Arc<SharedStore<B>> {
+    fn apply(
+        &self,
+        checks: &[&Check],
+        policy: FailurePolicy,
+        deadline: Option<Instant>,
+    ) -> Answer<'_, Readings> {
+        Box::pin(self.count(checks.iter().copied().cloned().collect(), policy, deadline))
+    }
+
+    fn swap(&self, swap: Swap, checks: Vec<Check>) -> Answer<'_, Swapped> {
+        Box::pin(self.swap_value(Arc::new(swap), checks))
+    }
+
+    fn health(&self) -> Health {
+        let mut health = self.fallback.local().health();
+        // The main store comes last, so that its kind is the one shown.
+        for backend in self.router.backends().iter().rev() {
+            backend.report_health(&mut health);
+        }
+        health
+    }
+
+    fn sweep(&self) {
+        self.fallback.local().sweep();
+    }
+
+    fn fallback(&self) -> Option<&Fallback> {
+        Some(&self.fallback)
     }
 }
 

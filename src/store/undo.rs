@@ -2,8 +2,7 @@
 
 use super::check::Outcome;
 use super::router::Answers;
-use super::{Action, AnsweredBy, Charge, Check, Reading};
-use crate::algorithm::Standing;
+use super::{Action, AnsweredBy, Check, Reading};
 
 /// The checks that reverse a call's takes, by where those were charged.
 #[derive(Debug, Default)]
@@ -22,9 +21,6 @@ impl Undos {
                 continue;
             };
             if !reading.charged {
-                if is_unnoted_refusal(check, reading) {
-                    undos.push(Action::Refuse, check, reading);
-                }
                 continue;
             }
             outcome.decide_charge(charge, reading);
@@ -55,30 +51,16 @@ impl Undos {
     }
 
     fn push_undo(&mut self, check: &Check, reading: &Reading) {
-        let taken_at = reading.at;
-        self.push(Action::Undo { taken_at }, check, reading);
-    }
-
-    fn push(&mut self, action: Action, check: &Check, reading: &Reading) {
-        let undo = Check {
-            action,
-            ..check.clone()
-        };
+        let undo = check.then(
+            Action::Undo {
+                taken_at: reading.at,
+            },
+            check.hits,
+        );
         match reading.answered_by {
             AnsweredBy::Store => self.in_store.push(undo),
             AnsweredBy::LocalCount => self.local.push(undo),
             AnsweredBy::Policy => {}
         }
     }
-}
-
-/// A part that was only read has not told the store that its reservation is refused.
-fn is_unnoted_refusal(check: &Check, reading: &Reading) -> bool {
-    let will_be_settled = check
-        .reservation
-        .as_ref()
-        .is_some_and(|given| given.presenter.settles_refusals());
-    will_be_settled
-        && check.action == Action::Take(Charge::WithTheCall)
-        && reading.standing == Standing::Unknown
 }

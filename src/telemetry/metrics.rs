@@ -74,6 +74,13 @@ pub struct Metrics {
 
     pub client_records: IntGaugeVec,
     pub client_records_lost: IntGaugeVec,
+    pub client_records_healed: IntCounter,
+    pub client_records_stranded: IntGaugeVec,
+    pub ledger_gaps: IntCounterVec,
+    pub ledger_pending_bytes: IntGauge,
+    pub counters_mended: IntCounter,
+    pub events_dropped: IntCounter,
+    pub store_evictions: IntCounter,
     pub ledger_thresholds: IntCounterVec,
     pub dry_run_refusals: IntCounterVec,
     pub reservations_opened: IntCounter,
@@ -175,6 +182,14 @@ impl Metrics {
         let counters_by = |name: &str, labels: &[&str], help: &str| {
             register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
         };
+        let ledger_gaps = counters(
+            "headgate_ledger_gaps_total",
+            "cause",
+            "Times that this replica found usage lost.",
+        );
+        for cause in ["overflow", "store_lost"] {
+            ledger_gaps.with_label_values(&[cause]);
+        }
         let reservations = counters(
             "headgate_reservations_total",
             "event",
@@ -272,6 +287,32 @@ impl Metrics {
                 "headgate_client_records_lost",
                 "domain",
                 "Records that this replica holds and the store has lost.",
+            ),
+            client_records_healed: counter(
+                "headgate_client_records_healed_total",
+                "Records that the store had lost, and this replica wrote back.",
+            ),
+            client_records_stranded: gauges(
+                "headgate_client_records_stranded",
+                "domain",
+                "Records that name a plan or a limit which the rules lack.",
+            ),
+            ledger_gaps,
+            ledger_pending_bytes: gauge(
+                "headgate_ledger_pending_bytes",
+                "Memory held by usage that the store does not have yet.",
+            ),
+            counters_mended: counter(
+                "headgate_counters_mended_total",
+                "Quotas' counters that were raised to what was billed.",
+            ),
+            events_dropped: counter(
+                "headgate_events_dropped_total",
+                "Events that were lost before the store or the webhook had them.",
+            ),
+            store_evictions: counter(
+                "headgate_store_evictions_total",
+                "Keys that the store has evicted.",
             ),
             ledger_thresholds: counters_by(
                 "headgate_ledger_thresholds_total",

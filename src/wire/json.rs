@@ -225,3 +225,39 @@ pub fn json_to_struct(object: Map<String, Value>) -> Struct {
             .collect(),
     }
 }
+
+/// A `Struct` as a plain JSON object. Its numbers are doubles, so whole ones are written without a fraction.
+pub mod object {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+    use serde_json::Value;
+
+    use super::{Struct, json_to_struct, struct_to_json};
+
+    pub fn serialize<S: Serializer>(object: &Option<Struct>, out: S) -> Result<S::Ok, S::Error> {
+        object
+            .as_ref()
+            .map(|object| with_whole_numbers(struct_to_json(object).into()))
+            .serialize(out)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Struct>, D::Error> {
+        Ok(Option::deserialize(input)?.map(json_to_struct))
+    }
+
+    fn with_whole_numbers(value: Value) -> Value {
+        match value {
+            Value::Object(fields) => fields
+                .into_iter()
+                .map(|(name, value)| (name, with_whole_numbers(value)))
+                .collect(),
+            Value::Array(items) => items.into_iter().map(with_whole_numbers).collect(),
+            Value::Number(number)
+                if let Some(float) = number.as_f64()
+                    && float.fract() == 0.0 =>
+            {
+                (float as i64).into()
+            }
+            other => other,
+        }
+    }
+}

@@ -65,6 +65,7 @@ async fn reset(
         ..
     } = check_request("test", &[descriptor]);
     let mut request = tonic::Request::new(v1::ResetRequest {
+        limit: String::new(),
         domain,
         descriptors,
     });
@@ -111,6 +112,7 @@ async fn check_reports_every_limit(store: &Store) {
         (true, false, false, 0)
     );
     let burst = v1::Limit {
+        calendar: String::new(),
         descriptor: 1,
         name: "burst".into(),
         algorithm: "token_bucket".into(),
@@ -124,6 +126,8 @@ async fn check_reports_every_limit(store: &Store) {
         shadow: false,
         size_source: "rule".into(),
         locked: false,
+        overage_source: "rule".into(),
+        ..v1::Limit::default()
     };
     let plan = v1::Limit {
         name: "plan".into(),

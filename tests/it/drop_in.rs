@@ -220,7 +220,9 @@ async fn arguments_that_the_reference_never_read_do_not_stop_the_start() {
         ("/bin/ratelimit", &["--config", "secret", "-x"]),
         ("headgate", &[ai_gateway]),
     ] {
-        let builder = Headgate::with_rules(RULES).args(arguments);
+        let builder = Headgate::with_rules(RULES)
+            .env("HEADGATE_STORE", "memory")
+            .args(arguments);
         let process = Process::spawn(builder.command().arg0(program));
         let server = builder.attach(process).await;
         assert_eq!(

@@ -14,9 +14,9 @@ use crate::support::valkey::{VALKEY, Valkey};
 const FORGERY: &str = "fixed_window=mallory\r\n2031-01-01T00:00:00.000Z ERROR forged \"}\x1b";
 
 /// The whole log of a server that has refused one client 500 times, and the seconds that took.
-async fn refusals(format: &str) -> (String, usize) {
+async fn refusals(level: &str, format: &str) -> (String, usize) {
     let builder = Headgate::with_rules(&each_algorithm(0))
-        .env("LOG_LEVEL", "info")
+        .env("LOG_LEVEL", level)
         .env("LOG_FORMAT", format);
     let (server, start) = (builder.start().await, Instant::now());
     assert_eq!(
@@ -34,7 +34,7 @@ async fn refusals(format: &str) -> (String, usize) {
 
 #[tokio::test]
 async fn refusals_name_rule_and_client_and_are_throttled() {
-    let (log, seconds) = refusals("text").await;
+    let (log, seconds) = refusals("debug", "text").await;
     let lines: Vec<_> = log
         .lines()
         .filter(|line| line.contains("mallory"))
@@ -51,8 +51,15 @@ async fn refusals_name_rule_and_client_and_are_throttled() {
 }
 
 #[tokio::test]
+async fn above_debug_a_refusal_names_its_client_only_by_id() {
+    let (log, _) = refusals("info", "text").await;
+    let by_id = regex::Regex::new("refused.*fixed_window=[0-9a-f]{32}").unwrap();
+    assert!(by_id.is_match(&log) && !log.contains("mallory"), "{log}");
+}
+
+#[tokio::test]
 async fn each_json_line_has_the_references_fields() {
-    let (log, _) = refusals("json").await;
+    let (log, _) = refusals("debug", "json").await;
     assert!(log.contains("mallory"), "{log}");
     for line in log.lines() {
         let record: Value = line.parse().unwrap();
@@ -62,7 +69,8 @@ async fn each_json_line_has_the_references_fields() {
             .parse::<jiff::Timestamp>()
             .unwrap();
         assert!(
-            record["@message"].is_string() && record["level"] == "info",
+            record["@message"].is_string()
+                && ["info", "debug"].contains(&record["level"].as_str().unwrap()),
             "{line}"
         );
     }

@@ -37,7 +37,7 @@ on_both_stores!(
     a_waiter_that_hangs_up_spends_nothing
 );
 
-fn waiting(descriptor: &str, cost: u32, max_wait: Duration) -> v1::CheckRequest {
+fn waiting(descriptor: &str, cost: u64, max_wait: Duration) -> v1::CheckRequest {
     v1::CheckRequest {
         cost: Some(cost),
         max_wait: max_wait.try_into().ok(),

@@ -1,5 +1,6 @@
 //! `headgate client`: sets, shows and removes clients' records.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -7,13 +8,13 @@ use anyhow::{Context, bail};
 use http::StatusCode;
 use jiff::Timestamp;
 
-use super::server::{AdminArgs, Rejection};
-use super::{entries, exit_code, print_json, transfer};
-use crate::cli::{table, value};
+use super::server::{AdminArgs, LONG_TIMEOUT, Rejection};
+use super::{entries, exit_code, print_json, purchases, time, transfer};
+use crate::cli::table;
 use crate::rules::show_descriptor;
 use crate::wire::headgate::v1::{
-    Client, ClientRequest, ClientSize, DeleteClientResponse, Entry, GetClientResponse,
-    GrantRequest, GrantResponse, SetClientsRequest, SetClientsResponse,
+    Client, ClientRequest, ClientSize, DeleteClientResponse, Entry, EraseClientResponse,
+    GetClientResponse, SetClientsRequest, SetClientsResponse,
 };
 
 #[derive(clap::Subcommand)]
@@ -33,7 +34,14 @@ pub enum Command {
     #[command(
         after_help = "Example: headgate client grant shop tenant=acme --limit calls --hits 5000 --id order-17"
     )]
-    Grant(GrantArgs),
+    Grant(purchases::GrantArgs),
+    /// Add prepaid hits to a client's balance, which outlives periods
+    #[command(
+        after_help = "Example: headgate client credit shop tenant=acme --limit calls --amount 5000 --id order-18"
+    )]
+    Credit(purchases::CreditArgs),
+    /// Remove a client's record, credit, ledger rows, refusals and events
+    Erase(ClientArgs),
     /// Print every record of a domain, as one line of JSON each
     Export(transfer::ExportArgs),
     /// Set the records of a file that has one line of JSON for each
@@ -43,23 +51,24 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct DomainArgs {
     #[command(flatten)]
-    server: AdminArgs,
+    pub(super) server: AdminArgs,
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub(super) json: bool,
     /// The domain of the records
-    domain: String,
+    pub(super) domain: String,
 }
 
 #[derive(clap::Args)]
 pub struct ClientArgs {
     #[command(flatten)]
-    place: DomainArgs,
+    pub(super) place: DomainArgs,
     /// The client, as key=value. Its ID can stand in for the value
-    client: String,
+    pub(super) client: String,
 }
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("allowances").multiple(true))]
 pub struct SetArgs {
     #[command(flatten)]
     target: ClientArgs,
@@ -67,10 +76,13 @@ pub struct SetArgs {
     #[arg(long, value_name = "NAME")]
     plan: Option<String>,
     /// A size for this client alone, such as calls=5000 or calls=unlimited; may be repeated
-    #[arg(long = "size", value_name = "LIMIT=SIZE", value_parser = size)]
-    sizes: Vec<(String, Option<u32>)>,
+    #[arg(long = "size", value_name = "LIMIT=SIZE", value_parser = size, group = "allowances")]
+    sizes: Vec<(String, Option<u64>)>,
+    /// What a quota allows this client beyond its size and credit, such as calls=500 or calls=unlimited; may be repeated
+    #[arg(long = "overage", value_name = "LIMIT=SIZE", value_parser = size, group = "allowances")]
+    overages: Vec<(String, Option<u64>)>,
     /// When these sizes end: a time such as 2030-01-31T12:00:00Z, or a duration such as 48h
-    #[arg(long, value_name = "TIME", requires = "sizes", value_parser = time)]
+    #[arg(long, value_name = "TIME", requires = "allowances", value_parser = time)]
     until: Option<Timestamp>,
     /// Refuse all of the client's calls; `--clear blocked` ends that
     #[arg(long)]
@@ -81,6 +93,9 @@ pub struct SetArgs {
     /// The day, from 1 to 31, on which its calendar months start
     #[arg(long, value_name = "DAY")]
     billing_day: Option<u32>,
+    /// Start a full allowance at this time, or `now`, and count the client's months from it
+    #[arg(long, value_name = "TIME", value_parser = time, conflicts_with = "billing_day")]
+    period_start: Option<Timestamp>,
     /// Short free text, for people
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
@@ -89,28 +104,15 @@ pub struct SetArgs {
     clear: Vec<String>,
 }
 
-#[derive(clap::Args)]
-pub struct GrantArgs {
-    #[command(flatten)]
-    target: ClientArgs,
-    /// The name of a fixed window
-    #[arg(long, value_name = "NAME")]
-    limit: String,
-    /// The hits to add
-    #[arg(long, value_name = "N")]
-    hits: u32,
-    /// A name for this grant, such as the order's number. A repeat with the same one changes nothing
-    #[arg(long, value_name = "ID")]
-    id: String,
-}
-
 pub fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Set(args) => set(args),
         Command::Get(args) => get(args),
         Command::List(args) => list(args),
         Command::Delete(args) => delete(args),
-        Command::Grant(args) => grant(args),
+        Command::Grant(args) => purchases::grant(args),
+        Command::Credit(args) => purchases::credit(args),
+        Command::Erase(args) => erase(args),
         Command::Export(args) => transfer::export(args),
         Command::Import(args) => transfer::import(args),
     }
@@ -120,23 +122,24 @@ fn set(args: SetArgs) -> anyhow::Result<ExitCode> {
     let ClientRequest {
         domain, key, value, ..
     } = args.target.request()?;
-    let own_size = |(limit, size): (String, Option<u32>)| {
-        let until = args.until.map(|until| until.to_string());
-        (
-            limit,
-            ClientSize {
-                size,
-                unlimited: size.is_none(),
-                until,
-                ..ClientSize::default()
-            },
-        )
-    };
+    let mut sizes = BTreeMap::<String, ClientSize>::new();
+    for (limit, size) in args.sizes {
+        let own = sizes.entry(limit).or_default();
+        (own.size, own.unlimited) = (size, size.is_none());
+    }
+    for (limit, overage) in args.overages {
+        let own = sizes.entry(limit).or_default();
+        (own.overage, own.unlimited_overage) = (overage, overage.is_none());
+    }
+    for own in sizes.values_mut() {
+        own.until = args.until.map(|until| until.to_string());
+    }
     let client = Client {
         key,
         value,
         plan: args.plan,
-        sizes: args.sizes.into_iter().map(own_size).collect(),
+        sizes,
+        period_start: args.period_start.map(|start| start.to_string()),
         blocked: args.blocked.then_some(true),
         blocked_until: args.blocked_until.map(|until| until.to_string()),
         billing_day: args.billing_day,
@@ -230,42 +233,20 @@ fn delete(args: ClientArgs) -> anyhow::Result<ExitCode> {
     Ok(exit_code(answer.deleted))
 }
 
-fn grant(
-    GrantArgs {
-        target,
-        limit,
-        hits,
-        id,
-    }: GrantArgs,
-) -> anyhow::Result<ExitCode> {
-    let DomainArgs {
-        server,
-        json,
-        domain,
-    } = target.place;
-    let request = GrantRequest {
-        domain,
-        entries: entries(&target.client)?,
-        limit,
-        hits,
-        id,
-    };
-    let answer: GrantResponse = server.connect()?.post("clients/grant", &request)?;
-    if json {
+fn erase(args: ClientArgs) -> anyhow::Result<ExitCode> {
+    let request = args.request()?;
+    let answer: EraseClientResponse =
+        args.place
+            .server
+            .connect()?
+            .post_within("clients/erase", &request, LONG_TIMEOUT)?;
+    if args.place.json {
         print_json(&answer)?;
     } else {
-        let grant = answer.grant.unwrap_or_default();
-        let verb = if answer.created {
-            "granted"
-        } else {
-            "this ID has already granted"
-        };
         writeln!(
             std::io::stdout(),
-            "{verb} {} of {} until {}",
-            grant.hits,
-            grant.limit,
-            grant.until
+            "erased the client with the ID {}",
+            answer.id
         )?;
     }
     Ok(ExitCode::SUCCESS)
@@ -310,23 +291,40 @@ fn terms(client: &Client) -> Vec<String> {
             .map(|time| format!(" until {time}"))
             .unwrap_or_default()
     };
-    let shown = |size: Option<u32>| size.map_or("unlimited".to_owned(), |size| size.to_string());
     let mut terms = Vec::new();
     if client.blocked == Some(true) {
         terms.push(format!("blocked{}", until(&client.blocked_until)));
     }
     for (limit, own) in &client.sizes {
-        let mut text = format!("{limit}={}{}", shown(own.size), until(&own.until));
+        let first = allowance(
+            (own.size, own.unlimited),
+            (own.overage, own.unlimited_overage),
+        );
+        let mut text = format!("{limit}={first}{}", until(&own.until));
         for later in &own.then {
-            text += &format!(", then {} until {}", shown(later.size), later.until);
+            let next = allowance(
+                (later.size, later.unlimited),
+                (later.overage, later.unlimited_overage),
+            );
+            text += &format!(", then {next} until {}", later.until);
         }
         if let Some(lasting) = own.afterwards {
-            text += &format!(", then {}", shown(lasting.size));
+            let last = allowance(
+                (lasting.size, lasting.unlimited),
+                (lasting.overage, lasting.unlimited_overage),
+            );
+            text += &format!(", then {last}");
         }
         terms.push(text);
     }
     terms.extend(client.billing_day.map(|day| format!("billing day {day}")));
-    for grant in &client.grants {
+    terms.extend(
+        client
+            .period_start
+            .iter()
+            .map(|start| format!("periods from {start}")),
+    );
+    for grant in client.grants.iter().filter(|grant| !grant.revoked) {
         terms.push(format!(
             "{} more {} until {}",
             grant.hits, grant.limit, grant.until
@@ -335,21 +333,27 @@ fn terms(client: &Client) -> Vec<String> {
     terms
 }
 
+/// A size and an overage in words. Each is a number, or is marked as unlimited, or is not set.
+fn allowance(size: (Option<u64>, bool), overage: (Option<u64>, bool)) -> String {
+    let shown = |(hits, is_unlimited): (Option<u64>, bool)| {
+        if is_unlimited {
+            Some("unlimited".to_owned())
+        } else {
+            hits.map(|hits| hits.to_string())
+        }
+    };
+    let size = shown(size).unwrap_or_else(|| "its usual size".into());
+    match shown(overage) {
+        Some(overage) => format!("{size} with overage {overage}"),
+        None => size,
+    }
+}
+
 /// An unlimited size has no number.
-fn size(text: &str) -> anyhow::Result<(String, Option<u32>)> {
+fn size(text: &str) -> anyhow::Result<(String, Option<u64>)> {
     const FORM: &str = "expected a limit's name and a size, such as calls=5000 or calls=unlimited";
     match text.rsplit_once('=').context(FORM)? {
         (limit, "unlimited") => Ok((limit.into(), None)),
         (limit, size) => Ok((limit.into(), Some(size.parse().ok().context(FORM)?))),
-    }
-}
-
-fn time(text: &str) -> anyhow::Result<Timestamp> {
-    match value::duration(text) {
-        Ok(duration) => Ok(Timestamp::now().checked_add(duration)?),
-        Err(_) => text
-            .parse()
-            .ok()
-            .context("expected a time such as 2030-01-31T12:00:00Z, or a duration such as 48h"),
     }
 }

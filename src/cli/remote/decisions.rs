@@ -30,7 +30,7 @@ pub struct AskArgs {
     call: CallArgs,
     /// Hits to spend; 0 only asks whether a limit is overspent
     #[arg(long, value_name = "N", default_value_t = 1)]
-    cost: u32,
+    cost: u64,
     /// Wait up to this long for the call to fit, such as 30s
     #[arg(long, value_name = "DURATION", value_parser = value::duration)]
     max_wait: Option<Duration>,
@@ -56,6 +56,9 @@ pub struct ResetArgs {
     server: AdminArgs,
     #[command(flatten)]
     call: CallArgs,
+    /// Clear only the limit that has this name
+    #[arg(long, value_name = "NAME")]
+    limit: Option<String>,
 }
 
 // The arguments that all three commands share. Clap would show a doc comment as help text.
@@ -132,8 +135,15 @@ pub fn usage(UsageArgs { server, call }: UsageArgs) -> anyhow::Result<ExitCode> 
     Ok(exit_code(!answer.limits.is_empty()))
 }
 
-pub fn reset(ResetArgs { server, call }: ResetArgs) -> anyhow::Result<ExitCode> {
+pub fn reset(
+    ResetArgs {
+        server,
+        call,
+        limit,
+    }: ResetArgs,
+) -> anyhow::Result<ExitCode> {
     let request = ResetRequest {
+        limit: limit.unwrap_or_default(),
         domain: call.domain.clone(),
         descriptors: call.descriptors()?,
     };
@@ -206,6 +216,13 @@ pub(super) fn write_limits(
     descriptors: &[String],
     limits: &[Limit],
 ) -> std::io::Result<()> {
+    let until = |time: &str| {
+        if time.is_empty() {
+            String::new()
+        } else {
+            format!(" until {time}")
+        }
+    };
     let row = |limit: &Limit| {
         let window = match &*limit.calendar {
             "" => value::show_duration(Duration::from_secs(limit.window_seconds)),
@@ -226,7 +243,26 @@ pub(super) fn write_limits(
             .map(|(flag, _)| flag.to_owned())
             .collect();
         if !matches!(&*limit.size_source, "" | "rule") {
-            state.push(format!("sized by the {}", limit.size_source));
+            state.push(format!(
+                "sized by the {}{}",
+                limit.size_source,
+                until(&limit.size_until)
+            ));
+        }
+        if limit.credit != 0 {
+            state.push(format!("credit {}", limit.credit));
+        }
+        if limit.overage > 0 || limit.unlimited_overage {
+            let overage = if limit.unlimited_overage {
+                "unlimited".into()
+            } else {
+                limit.overage.to_string()
+            };
+            state.push(format!(
+                "overage {overage} by the {}{}",
+                limit.overage_source,
+                until(&limit.overage_until)
+            ));
         }
         [
             descriptors
@@ -238,7 +274,7 @@ pub(super) fn write_limits(
             limit.used.to_string(),
             format!("{} of {}", limit.remaining, limit.size),
             value::show_duration(Duration::from_millis(limit.reset_ms)),
-            state.join(" "),
+            state.join(", "),
         ]
     };
     let header = ["DESCRIPTOR", "LIMIT", "RATE", "USED", "LEFT", "RESET", ""];

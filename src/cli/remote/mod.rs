@@ -3,7 +3,9 @@
 pub mod client;
 mod credentials;
 pub mod decisions;
+pub mod events;
 pub mod ledger;
+mod purchases;
 mod server;
 mod transfer;
 pub mod why;
@@ -11,9 +13,12 @@ pub mod why;
 use std::io::Write;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
+use jiff::Timestamp;
 use serde::Serialize;
 
+use super::value;
 use crate::rules::parse_descriptor;
 use crate::wire::headgate::v1::Entry;
 
@@ -41,4 +46,20 @@ fn print_json(answer: &impl Serialize) -> anyhow::Result<()> {
 /// It is drawn on standard error, and only if that is a terminal.
 fn progress(template: &str) -> anyhow::Result<ProgressBar> {
     Ok(ProgressBar::no_length().with_style(ProgressStyle::with_template(template)?))
+}
+
+/// Reads a time, a date, `now`, or a duration from now.
+fn time(text: &str) -> anyhow::Result<Timestamp> {
+    if text == "now" {
+        return Ok(Timestamp::now());
+    }
+    if let Ok(duration) = value::duration(text) {
+        return Ok(Timestamp::now().checked_add(duration)?);
+    }
+    let time = text
+        .parse()
+        .or_else(|_| format!("{text}T00:00:00Z").parse());
+    time.ok().context(
+        "expected a time such as 2030-01-31T12:00:00Z, a date in UTC, or a duration such as 48h",
+    )
 }

@@ -15,6 +15,8 @@ use crate::cli::value;
 
 /// How long the server may take, besides any wait that was asked for.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
+/// The same for a request that makes the server read a whole ledger, at a lower priority than calls.
+pub const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 const WRONG_PORT: &str =
     "--server must be the HTTP port, 8080 by default, of a Headgate that has this command";
 

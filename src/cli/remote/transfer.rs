@@ -101,6 +101,10 @@ pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
         !text.trim_start().starts_with('['),
         "{name} is a JSON array, and an import takes one object a line; `jq -c '.[]'` converts it"
     );
+    ensure!(
+        text.trim().is_empty() || text.trim_start().starts_with('{'),
+        r#"{name} is not JSON. An import takes one object a line, such as {{"key": "tenant", "value": "acme", "plan": "pro"}}, and not CSV"#
+    );
     let lines: Vec<_> = (1..)
         .zip(text.lines())
         .filter(|(_, line)| !line.trim().is_empty())
@@ -109,12 +113,12 @@ pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
 
     let progress = progress("{msg} {wide_bar} {human_pos} of {human_len}")?;
     progress.set_length(lines.len() as u64);
-    let mut is_export = true;
+
     let mut seen = SeenClients::default();
     for validate_only in [true, false] {
         progress.set_message(if validate_only { "Checking" } else { "Writing" });
         progress.set_position(0);
-        for (position, batch) in batches.iter().enumerate() {
+        for batch in &batches {
             let parse = |&(number, line): &(usize, &str)| {
                 parse_line(line).with_context(|| format!("{name}:{number}"))
             };
@@ -123,13 +127,11 @@ pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
                 .map(parse)
                 .collect::<Result<_, _>>()
                 .context("nothing was imported")?;
-            is_export &= clients.iter().all(|client| client.replace);
-            let ends_import = is_export && position + 1 == batches.len();
+
             let request = SetClientsRequest {
                 domain: args.domain.clone(),
                 clients,
                 validate_only,
-                ends_import,
             };
             let sent = server.post::<SetClientsResponse>("clients/set", &request);
             if validate_only {

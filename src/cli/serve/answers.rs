@@ -137,6 +137,7 @@ impl Args {
             key_format,
             memory,
             refusal_history: self.refusal_history,
+            keeps_ledgers: true,
         }
     }
 

@@ -21,7 +21,7 @@ use super::refusal::Refusal;
 use super::{Decision, Descriptor};
 use crate::clock::Clock;
 use crate::rules::{Masked, RuleSet, show_descriptor};
-use crate::store::history::{HistoryKey, HistoryStore, KEPT_MS, SHARDS, Saved};
+use crate::store::history::{HistoryKey, KEPT_MS, SHARDS, Saved};
 use crate::store::{Failure, Store};
 use crate::telemetry::{Metrics, Throttle};
 
@@ -31,7 +31,6 @@ const MAX_SINGLE_ENTRIES: usize = 4;
 const MAX_DESCRIPTOR_BYTES: usize = 1024;
 
 pub struct History {
-    store: HistoryStore,
     tallies: Tallies,
     backlog: Mutex<Backlog>,
     hasher: ahash::RandomState,
@@ -43,7 +42,6 @@ pub struct History {
 impl History {
     pub fn new(clock: Clock, metrics: &Metrics) -> Self {
         Self {
-            store: HistoryStore::default(),
             tallies: Tallies::default(),
             backlog: Mutex::default(),
             hasher: ahash::RandomState::new(),
@@ -109,7 +107,7 @@ impl History {
         client: &Masked<'_>,
     ) -> Result<ClientLog, Failure> {
         let key = HistoryKey::new(domain, client.entries());
-        let reading = self.store.read(store, key.shard(), &[key]).await?;
+        let reading = store.history.read(key.shard(), &[key]).await?;
         let mut log = ClientLog::new(
             String::from_utf8_lossy(domain).into(),
             shown(client.entries()),
@@ -142,7 +140,7 @@ impl History {
         count: usize,
     ) -> Result<Vec<ClientLog>, Failure> {
         let shards =
-            try_join_all((0..SHARDS).map(|shard| self.store.highest(store, shard, count))).await?;
+            try_join_all((0..SHARDS).map(|shard| store.history.highest(shard, count))).await?;
         let saved = shards
             .iter()
             .flat_map(|shard| shard.values.iter().flatten());

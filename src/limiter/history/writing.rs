@@ -7,8 +7,9 @@ use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use super::log::{ClientLog, RefusalGroup};
 use super::{History, decode};
-use crate::store::history::{HistoryKey, MAX_BATCH, Saved, Update};
-use crate::store::{Failure, Store};
+use crate::rules::{ClientId, parse_descriptor_bytes};
+use crate::store::history::{HistoryKey, MAX_BATCH, SHARDS, Saved, Update};
+use crate::store::{Cause, Failure, Store};
 
 /// Short turns of work keep the store and the processor free for calls in between.
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -116,7 +117,7 @@ impl History {
 
     async fn write_batch(&self, store: &Store, shard: usize, batch: Batch) -> Result<(), Failure> {
         let keys: Vec<_> = batch.iter().map(|(key, _)| *key).collect();
-        let stored = match self.store.read(store, shard, &keys).await {
+        let stored = match store.history.read(shard, &keys).await {
             Ok(reading) => reading.values,
             Err(failure) => {
                 self.queue_again(batch);
@@ -130,9 +131,9 @@ impl History {
             .map(|((key, new), stored)| update(*key, new, stored, now_ms))
             .collect();
         let dropped_at_ms = std::mem::take(&mut self.backlog.lock().dropped_at_ms[shard]);
-        match self
-            .store
-            .write(store, shard, &updates, dropped_at_ms, now_ms)
+        match store
+            .history
+            .write(shard, &updates, dropped_at_ms, now_ms)
             .await
         {
             Ok(written) => {
@@ -172,5 +173,58 @@ fn update(key: HistoryKey, new: &ClientLog, stored: Option<Saved>, now_ms: u64) 
         replaces: stored,
         value: Saved::new(&json),
         rank: log.rank(),
+    }
+}
+
+impl History {
+    /// Removes the refusals of every descriptor that has an entry whose ID `is_erased`.
+    pub async fn erase(
+        &self,
+        store: &Store,
+        domain: &str,
+        is_erased: impl Fn(ClientId) -> bool,
+    ) -> Result<(), Failure> {
+        self.flush(store).await?;
+        let names_erased = |text: &str| {
+            let entries = parse_descriptor_bytes(text).unwrap_or_default();
+            entries.iter().any(|(key, value)| {
+                is_erased(ClientId::of(key, value))
+                    || ClientId::parse(value).is_some_and(&is_erased)
+            })
+        };
+        let now_ms = self.now_ms();
+        for shard in 0..SHARDS {
+            let mut updates = Vec::new();
+            for (key, saved) in store.history.all(shard).await? {
+                let Some(mut log) = decode(&saved).filter(|log| log.domain == domain) else {
+                    continue;
+                };
+                let groups = log.groups.len();
+                log.groups.retain(|group| !names_erased(&group.descriptor));
+                if log.groups.len() < groups || names_erased(&log.client) {
+                    // An empty log has the lowest rank, and so is removed as soon as it is written.
+                    if log.groups.is_empty() {
+                        log.client.clear();
+                    }
+                    updates.push(Update {
+                        replaces: Some(saved),
+                        ..update(key, &log, None, now_ms)
+                    });
+                }
+            }
+            for step in updates.chunks(MAX_BATCH) {
+                if store
+                    .history
+                    .write(shard, step, 0, now_ms)
+                    .await?
+                    .contains(&false)
+                {
+                    return Err(Cause::Overloaded.because(
+                        "the client is still being refused, so its history keeps changing",
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -1,33 +1,56 @@
 //! Says what to ask the store for each limit of a descriptor.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Kind, MatchedDescriptor, MatchedLimit, Planner, Purpose, SizeSource, is_replaced};
-use crate::algorithm::{
-    Algorithm, Alignment, Limit, MAX_COUNT, Presentation, Presenter, ReservationId,
+use super::sizing::SizedLimit;
+use super::{
+    Kind, MatchedDescriptor, MatchedLimit, Planner, Purpose, Reserve, Settle, SizeSource,
+    is_replaced,
 };
+use crate::algorithm::{Algorithm, Limit, MAX_AMOUNT, MAX_COUNT};
+use crate::ledger::Account;
+use crate::limiter::lockout::{Lockout, LockoutChecks};
 use crate::limiter::naming::CountedEntries;
-use crate::limiter::settling::{Correctable, Settlement};
-use crate::limiter::{Api, Cost, Descriptor, KeyFormat, overrides};
+use crate::limiter::reports::Reporting;
+use crate::limiter::{Api, Cost, Descriptor, Invalid, KeyFormat};
 use crate::rules::{Charging, DEFAULT_RESERVATION_TIMEOUT, Rule, RuleLimit, Unit};
 use crate::store::{
-    Action, Charge, Check, Companion, CounterKey, LedgerEntry, LedgerId, MeterId, Role, Subject,
+    Action, Charge, Check, Companion, CounterKey, MeterId, Retention, Role, Subject,
 };
+use crate::time::{Micros, SECOND};
+
+/// A counter with a window of this length is kept like a quota's.
+const LONG_WINDOW: Micros = 28 * 86_400 * SECOND;
 
 /// What a call's descriptors ask of the store.
+#[derive(Default)]
 pub struct Checks {
     pub limits: Vec<MatchedLimit>,
-    pub settlements: Vec<Settlement>,
+    pub reserves: Vec<Reserve>,
+    pub settles: Vec<Settle>,
 }
 
 /// What is the same for all the limits of one descriptor.
 struct Target<'a, 'call> {
     matched: &'a MatchedDescriptor,
+    descriptor: &'a Descriptor<'call>,
     rule: Option<&'a Rule>,
-    cost: Cost,
     entries: CountedEntries<'a, 'call>,
     subject: Subject,
+    /// A `deny` rule or a block refuses the call.
     is_denied: bool,
+}
+
+impl Target<'_, '_> {
+    fn reservation_timeout(&self) -> Micros {
+        self.rule
+            .map_or(DEFAULT_RESERVATION_TIMEOUT, |rule| rule.reservation_timeout)
+    }
+
+    fn is_extended(&self) -> bool {
+        self.rule.is_some_and(|rule| rule.extended)
+    }
 }
 
 impl Planner<'_> {
@@ -37,169 +60,128 @@ impl Planner<'_> {
         descriptor: &Descriptor<'_>,
         is_denied: bool,
         checks: &mut Checks,
-    ) {
+    ) -> Result<(), Invalid> {
         let rule = matched.rule.map(|id| self.active.rule(id));
         let entries = CountedEntries::new(&self.active.rules, rule, self.domain, descriptor);
         let target = Target {
             matched,
+            descriptor,
             rule,
-            cost: self.cost_of(descriptor),
             subject: entries.subject(),
             entries,
             is_denied,
         };
         let first = checks.limits.len();
-        let mut correctable = Vec::new();
-        self.for_each_limit(rule, matched, descriptor, |limit, meter, source| {
-            if !is_replaced(limit, &self.replaced) {
-                self.add_limit(
-                    &target,
-                    limit,
-                    meter,
-                    source,
-                    &mut checks.limits,
-                    &mut correctable,
-                );
+        if self.clients.is_some() {
+            self.for_each_limit(rule, matched, descriptor, |sized| {
+                if !is_replaced(sized.limit, &self.replaced) {
+                    checks.limits.extend(self.plan_limit(&target, &sized));
+                }
+            });
+        }
+        let limits = &checks.limits[first..];
+        // Such a cost could pass here, and would then be billed as less than it is.
+        let is_billed_cut = |limit: &MatchedLimit| {
+            limit.account.is_some()
+                && limit.cost > MAX_AMOUNT
+                && (limit.reporting.is_some() || limit.check.limit.ceiling() > MAX_COUNT)
+        };
+        if limits.iter().any(is_billed_cut) {
+            return Err(Invalid::AmountTooLarge);
+        }
+        let needs_slots = !is_denied && !limits.iter().any(MatchedLimit::tracks_reservations);
+        let timeout = target.reservation_timeout();
+        match descriptor.cost {
+            Cost::Settle { cost, .. } if cost > Some(MAX_AMOUNT) => {
+                return Err(Invalid::AmountTooLarge);
             }
-        });
-        if self.purpose == Purpose::Story || !matches!(target.cost, Cost::Hits(_) | Cost::Refund(_))
-        {
-            self.track_reservations(&target, first, correctable, checks);
-        }
-    }
-
-    /// An override with a window that the rule lacks charges a counter of its own. That window becomes part of the
-    /// reservation's ID, so that a settle without it cannot refund the rule's counter, which was never charged.
-    /// A direct caller's ID already covers its override.
-    fn cost_of(&self, descriptor: &Descriptor<'_>) -> Cost {
-        let mut cost = descriptor.cost;
-        if let (Api::Envoy, Some(given)) = (self.api, descriptor.limit)
-            && let Cost::Reserve { id, .. } | Cost::Settle { id, .. } = &mut cost
-        {
-            // The rule is looked up again, because an override can set it aside.
-            let rules = &self.active.rules;
-            let rule = rules
-                .domain(self.domain)
-                .and_then(|domain| rules.find(domain, descriptor.entries()));
-            let limits = rule.map(Rule::limits).unwrap_or_default();
-            if overrides::with_same_window(given, limits).is_none() {
-                *id = id.derive(given.window());
-            }
-        }
-        cost
-    }
-
-    /// The limits over time of a settle go to `correctable`, since they are charged only once the store has said
-    /// what it knows of the reservation.
-    fn add_limit(
-        &self,
-        target: &Target<'_, '_>,
-        limit: &RuleLimit,
-        meter: MeterId,
-        source: SizeSource,
-        limits: &mut Vec<MatchedLimit>,
-        correctable: &mut Vec<Correctable>,
-    ) {
-        let mut matched = self.unasked(target, limit, meter, source);
-        if limit.is_in_flight() {
-            self.ask_about_slots(target, &mut matched.check);
-            return limits.push(matched);
-        }
-        let spent_hits = limit
-            .lockout
-            .map(|_| CounterKey::new(target.subject, meter.companion(Companion::SpentHits)));
-        match target.cost {
-            Cost::Settle { .. } => {
-                return correctable.push(Correctable {
-                    matched,
-                    hits_multiplier: limit.hits_multiplier,
-                    spent_hits,
+            // A settle's limits are charged only once the store has said what it knows of the reservation.
+            Cost::Settle { id, cost } => checks.settles.push(Settle {
+                key: id.key(target.subject),
+                cost,
+                timeout,
+                limits: checks.limits.split_off(first),
+            }),
+            Cost::Reserve { id, estimate } => {
+                checks
+                    .limits
+                    .extend(needs_slots.then(|| self.unlimited_slots(&target)));
+                checks.reserves.push(Reserve {
+                    descriptor: matched.index,
+                    key: id.key(target.subject),
+                    subject: target.subject,
+                    estimate,
+                    timeout,
+                    is_from_envoy: self.api == Api::Envoy,
                 });
             }
-            Cost::Renew(_) => return,
-            _ if target.is_denied => return,
-            _ => {}
+            _ if self.purpose == Purpose::Inspect && needs_slots => {
+                checks.limits.push(self.unlimited_slots(&target))
+            }
+            Cost::Hits(_) | Cost::Refund(_) => {}
         }
-        let (action, hits) = self.action(target, limit);
-        matched.check.action = action;
-        matched.check.hits = hits
-            .saturating_mul(limit.hits_multiplier.into())
-            .min(MAX_COUNT);
-        let (Some(lockout), Some(spent_hits)) = (limit.lockout, spent_hits) else {
-            return limits.push(matched);
-        };
-
-        let lock = Limit {
-            alignment: Alignment::FirstCall,
-            ..Limit::new(Algorithm::FixedWindow, 1, lockout)
-        };
-        let lock_key = CounterKey::new(target.subject, meter.companion(Companion::Lock));
-        let lock = match action {
-            Action::Clear => Check::new(lock_key, lock, action, 0, Role::Advisory),
-            Action::Refund => Check::new(
-                lock_key,
-                lock,
-                Action::Take(Charge::Never),
-                0,
-                Role::Advisory,
-            ),
-            _ => Check::new(
-                lock_key,
-                lock,
-                Action::Take(Charge::Never),
-                1,
-                matched.check.role,
-            ),
-        };
-        // The hits of a call in several parts are tentative, so `lockout.rs` adds them once it is allowed.
-        let is_certain =
-            self.is_one_descriptor || matched.check.action == Action::Take(Charge::Always);
-        let spent_action = match (action, target.cost) {
-            (Action::Take(_), Cost::Hits(_)) if is_certain => action,
-            (Action::Take(_), _) => Action::Take(Charge::Never),
-            _ => action,
-        };
-        let spent = Check::new(
-            spent_hits,
-            limit.limit.clone(),
-            spent_action,
-            matched.check.hits,
-            Role::Advisory,
-        );
-        let is_added_later = spent_action != action && matches!(target.cost, Cost::Hits(_));
-        let spent_kind = Kind::SpentHits {
-            hits_multiplier: limit.hits_multiplier,
-            is_added_later,
-        };
-        let companions = [(Kind::Lock, lock), (spent_kind, spent)]
-            .map(|(kind, check)| MatchedLimit::bookkeeping(target.matched.index, kind, check));
-        limits.push(matched);
-        limits.extend(companions);
+        Ok(())
     }
 
-    /// A limit with a check that only reads its counter.
-    fn unasked(
-        &self,
-        target: &Target<'_, '_>,
-        limit: &RuleLimit,
-        meter: MeterId,
-        source: SizeSource,
-    ) -> MatchedLimit {
+    /// It is `None` if the store need not be asked about this limit.
+    fn plan_limit(&self, target: &Target<'_, '_>, sized: &SizedLimit<'_>) -> Option<MatchedLimit> {
+        let limit = sized.limit;
+        let (mut action, hits) = if limit.is_in_flight() {
+            self.action_on_slots(target)
+        } else {
+            self.action(target, limit)
+        };
+        let reporting = self.reporting(target, limit);
+        if target.is_denied {
+            // A denied call is charged nothing. But a report still is, and shadow mode lets the call through to be billed.
+            let is_billed = self.settings.shadow_mode && limit.ledger.is_some();
+            match reporting {
+                Some(Reporting::Stated) => {}
+                Some(Reporting::IfAsked { .. }) => action = Action::Take(Charge::Never),
+                _ if is_billed => action = Action::Take(Charge::Never),
+                _ => return None,
+            }
+        }
+        let multiplied = |hits: u64| {
+            hits.saturating_mul(limit.hits_multiplier.into())
+                .min(MAX_COUNT)
+        };
+        let is_dry_run = limit.dry_run && !target.matched.shadow;
         // The reference's keys cannot tell a multiplied window from a single one.
         let has_envoy_key = self.settings.key_format == KeyFormat::Envoy
-            && !target.rule.is_some_and(|rule| rule.extended)
+            && !target.is_extended()
             && limit.limit.window == limit.unit.length();
-        let ledger_entry = limit
-            .ledger
-            .as_ref()
-            .zip(self.clients)
-            .map(|(ledger, settings)| LedgerEntry {
-                ledger: LedgerId(ledger.id),
-                keep: ledger.keep,
-                name: target.entries.row_name(settings),
-            });
-        let is_dry_run = limit.dry_run && !target.matched.shadow;
-        MatchedLimit {
+        let check = Check {
+            key: CounterKey::new(target.subject, sized.meter),
+            envoy_key: has_envoy_key.then(|| target.entries.envoy_key()).flatten(),
+            limit: limit.limit.clone(),
+            hits: multiplied(hits),
+            action,
+            role: if is_dry_run || target.is_denied {
+                Role::Advisory
+            } else {
+                self.role(target.matched)
+            },
+            retention: if limit.is_in_flight() {
+                Retention::Vital
+            } else if limit.ledger.is_some() || limit.limit.window >= LONG_WINDOW {
+                Retention::Quota
+            } else {
+                Retention::Ordinary
+            },
+        };
+        let (own_limit, own_meter) = sized.without_override.unwrap_or((limit, sized.meter));
+        let lockout = limit.lockout.map(|duration| {
+            let lockout = Lockout::new(target.subject, own_meter, sized.meter, duration);
+            let is_certain = self.is_one_descriptor || action == Action::Take(Charge::Always);
+            Box::new(LockoutChecks::new(
+                lockout,
+                &check,
+                target.descriptor.cost,
+                is_certain,
+            ))
+        });
+        Some(MatchedLimit {
             descriptor: target.matched.index,
             kind: if is_dry_run {
                 Kind::DryRun
@@ -209,105 +191,70 @@ impl Planner<'_> {
             name: limit.name.clone(),
             unit: limit.unit,
             unit_multiplier: limit.unit_multiplier,
-            source,
-            ledger: limit.ledger.clone(),
-            check: Check {
-                key: CounterKey::new(target.subject, meter),
-                envoy_key: if has_envoy_key {
-                    target.entries.envoy_key()
-                } else {
-                    None
-                },
-                limit: limit.limit.clone(),
-                hits: 0,
-                action: Action::Take(Charge::Never),
-                role: if is_dry_run {
-                    Role::Advisory
-                } else {
-                    self.role(target.matched)
-                },
-                ledger: ledger_entry.map(Arc::new),
-                reservation: None,
-            },
-        }
+            source: sized.source,
+            hits_multiplier: limit.hits_multiplier,
+            cost: multiplied(target.descriptor.cost.asked_hits().unwrap_or(0)),
+            account: self.account(
+                target,
+                own_limit,
+                sized.without_override.is_none().then_some(check.key),
+            ),
+            lockout,
+            reporting: reporting.map(Box::new),
+            check,
+        })
     }
 
-    /// Reservations are kept in the counter of the limit on calls in flight. A descriptor without such a limit gets
-    /// that counter all the same.
-    fn track_reservations(
+    fn account(
         &self,
         target: &Target<'_, '_>,
-        first: usize,
-        correctable: Vec<Correctable>,
-        checks: &mut Checks,
-    ) {
-        let limits = &mut checks.limits;
-        let tracking =
-            (first..limits.len()).find(|&position| limits[position].tracks_reservations());
-        let position = tracking.unwrap_or_else(|| {
-            let timeout = target
-                .rule
-                .map_or(DEFAULT_RESERVATION_TIMEOUT, |rule| rule.reservation_timeout);
-            let mut limit = Limit::new(Algorithm::InFlight, 0, timeout);
-            limit.make_unlimited();
-            let key = CounterKey::new(target.subject, MeterId::of(&limit));
-            // A reservation that could not be kept could not be settled, so it is refused.
-            let role = self.role(target.matched).on_its_own();
-            let mut check = Check::new(key, limit, Action::Take(Charge::Never), 0, role);
-            self.ask_about_slots(target, &mut check);
-            limits.push(MatchedLimit::bookkeeping(
-                target.matched.index,
-                Kind::Reservations,
-                check,
-            ));
-            limits.len() - 1
-        });
-        if let Cost::Settle {
-            cost, presenter, ..
-        } = target.cost
-        {
-            checks.settlements.push(Settlement {
-                position,
-                cost,
-                limits: correctable,
-                presenter,
-            });
-        }
+        limit: &RuleLimit,
+        counter: Option<CounterKey>,
+    ) -> Option<Arc<Account>> {
+        let (ledger, settings) = limit.ledger.as_ref().zip(self.clients)?;
+        let plan = target
+            .matched
+            .terms
+            .plan()
+            .map(|name| settings.plan(name).map_or(name, |(name, _)| name));
+        Some(Arc::new(Account {
+            ledger: ledger.id,
+            subject: target.subject,
+            name: target.entries.row_name(settings),
+            limit: limit.limit.clone(),
+            plan: plan.unwrap_or_default().to_owned().into(),
+            counter,
+            has_thresholds: !ledger.log_at.is_empty(),
+        }))
     }
 
-    fn ask_about_slots(&self, target: &Target<'_, '_>, check: &mut Check) {
-        let presenter = match (target.cost, self.api) {
-            (Cost::Settle { presenter, .. }, _) => presenter,
-            (_, Api::Envoy) => Presenter::Envoy,
-            _ => Presenter::Direct,
-        };
-        let presented = |id: ReservationId, estimate: u64| {
-            Some(Arc::new(Presentation {
-                id,
-                estimate: estimate.min(MAX_COUNT),
-                presenter,
-            }))
-        };
-        (check.action, check.hits, check.reservation) = match (self.purpose, target.cost) {
-            (Purpose::Reset, _) => (Action::Clear, 0, None),
-            (Purpose::Usage | Purpose::Story, _) | (_, Cost::Refund(_)) => {
-                (Action::Take(Charge::Never), 0, None)
-            }
-            // Nothing would free the slot of a call that has no reservation, so it only needs one to be free.
-            (Purpose::Preview, _) | (_, Cost::Hits(_)) => (Action::Take(Charge::Never), 1, None),
-            (_, Cost::Reserve { id, estimate }) if target.is_denied => {
-                (Action::Refuse, 0, presented(id, estimate))
-            }
-            (_, Cost::Reserve { id, estimate }) => (
-                Action::Take(Charge::WithTheCall),
-                1,
-                presented(id, estimate),
-            ),
-            (_, Cost::Settle { id, .. }) => (Action::Settle, 0, presented(id, 0)),
-            (_, Cost::Renew(id)) => (Action::Renew, 0, presented(id, 0)),
-        };
-        if !matches!(check.action, Action::Take(_)) {
-            check.role = Role::Advisory;
+    /// A descriptor without a limit on calls in flight still has slots, which count its open reservations.
+    fn unlimited_slots(&self, target: &Target<'_, '_>) -> MatchedLimit {
+        let mut limit = Limit::new(Algorithm::InFlight, 0, target.reservation_timeout());
+        limit.make_unlimited();
+        let key = CounterKey::new(
+            target.subject,
+            MeterId::of(&limit).companion(Companion::Slots),
+        );
+        let (action, hits) = self.action_on_slots(target);
+        // A reservation that could not be kept could not be settled, so it is refused.
+        let role = self.role(target.matched).on_its_own();
+        MatchedLimit {
+            descriptor: target.matched.index,
+            kind: Kind::Slots,
+            name: None,
+            unit: Unit::Second,
+            unit_multiplier: None,
+            source: SizeSource::Rule,
+            hits_multiplier: 1,
+            cost: 0,
+            account: None,
+            lockout: None,
+            reporting: None,
+            check: Check {
+                retention: Retention::Vital,
+                ..Check::new(key, limit, action, hits, role)
+            },
         }
     }
 
@@ -320,31 +267,37 @@ impl Planner<'_> {
         }
     }
 
+    fn action_on_slots(&self, target: &Target<'_, '_>) -> (Action, u64) {
+        match (self.purpose, target.descriptor.cost) {
+            (Purpose::Reset, _) => (Action::Clear, 0),
+            (Purpose::Usage | Purpose::Inspect, _) | (_, Cost::Refund(_) | Cost::Settle { .. }) => {
+                (Action::Take(Charge::Never), 0)
+            }
+            // Nothing would free the slot of a call that has no reservation, so it only needs one to be free.
+            (Purpose::Preview, _) | (_, Cost::Hits(_)) => (Action::Take(Charge::Never), 1),
+            (_, Cost::Reserve { .. }) => (Action::Take(Charge::WithTheCall), 1),
+        }
+    }
+
     /// What the store is to do with the counter of a limit over time, and with how many hits.
     fn action(&self, target: &Target<'_, '_>, limit: &RuleLimit) -> (Action, u64) {
-        let is_reservation = matches!(target.cost, Cost::Reserve { .. });
-        let is_as_the_reference = self.api == Api::Envoy
-            && !is_reservation
-            && !target.rule.is_some_and(|rule| rule.extended);
-        match (self.purpose, target.cost.asked_hits()) {
+        let cost = target.descriptor.cost;
+        let is_reservation = matches!(cost, Cost::Reserve { .. });
+        let is_as_the_reference =
+            self.api == Api::Envoy && !is_reservation && !target.is_extended();
+        let is_closed = limit.limit.ceiling() == 0 && limit.limit.credit == 0;
+        match (self.purpose, cost.asked_hits()) {
             (Purpose::Reset, _) => (Action::Clear, 0),
-            (Purpose::Decide | Purpose::Attempt, None) if let Cost::Refund(hits) = target.cost => {
+            (Purpose::Decide | Purpose::Attempt, None) if let Cost::Refund(hits) = cost => {
                 (Action::Refund, hits)
             }
-            (Purpose::Usage | Purpose::Story, _) | (_, None) => (Action::Take(Charge::Never), 0),
-            // A limit of zero is closed, so a call that costs nothing is asked about as if it cost one hit.
-            (_, Some(0)) if limit.limit.capacity == 0 && !is_as_the_reference => {
-                (Action::Take(Charge::Never), 1)
-            }
+            (Purpose::Usage | Purpose::Inspect, _) | (_, None) => (Action::Take(Charge::Never), 0),
+            // A call that costs nothing must not pass a limit of zero, so it is asked about as if it cost one hit.
+            (_, Some(0)) if is_closed && !is_as_the_reference => (Action::Take(Charge::Never), 1),
             (Purpose::Preview, Some(hits)) => (Action::Take(Charge::Never), hits),
             (_, Some(hits)) if is_reservation => (Action::Take(Charge::WithTheCall), hits),
             (Purpose::Attempt, Some(hits)) => (Action::Take(Charge::IfAllowed), hits),
-            (Purpose::Decide, Some(hits)) => {
-                if let (Charging::IfAllowed, 0, Some(rule)) = (limit.charge, hits, target.rule) {
-                    self.active.warn_of_open_budget(rule);
-                }
-                (Action::Take(self.charge(limit.charge)), hits)
-            }
+            (Purpose::Decide, Some(hits)) => (Action::Take(self.charge(limit.charge)), hits),
         }
     }
 
@@ -352,28 +305,33 @@ impl Planner<'_> {
         match charging {
             Charging::AsTheReference if self.settings.stop_increment => Charge::StopIncrement,
             Charging::AsTheReference => Charge::UnlessCached,
-            Charging::Always => Charge::Always,
-            Charging::IfAllowed => Charge::IfAllowed,
-        }
-    }
-}
-
-impl MatchedLimit {
-    fn bookkeeping(descriptor: usize, kind: Kind, check: Check) -> Self {
-        Self {
-            descriptor,
-            kind,
-            name: None,
-            unit: Unit::Second,
-            unit_multiplier: None,
-            source: SizeSource::Rule,
-            ledger: None,
-            check,
+            Charging::Always | Charging::Reported => Charge::Always,
+            Charging::IfAllowed | Charging::Unstated => Charge::IfAllowed,
         }
     }
 
-    /// Whether this is the one counter that says what became of its descriptor's reservations.
-    pub fn tracks_reservations(&self) -> bool {
-        self.check.limit.algorithm == Algorithm::InFlight && self.kind != Kind::DryRun
+    /// What the call has to do with reports on this limit, if anything.
+    fn reporting(&self, target: &Target<'_, '_>, limit: &RuleLimit) -> Option<Reporting> {
+        let (Purpose::Decide, Cost::Hits(hits)) = (self.purpose, target.descriptor.cost) else {
+            return None;
+        };
+        let mark = || Reporting::mark(target.subject, target.reservation_timeout());
+        match limit.charge {
+            Charging::Reported if hits > 0 => Some(Reporting::Stated),
+            Charging::Unstated if self.api == Api::Envoy && !limit.is_in_flight() => {
+                let gets_reports = &self.active.state(target.rule?).gets_reports;
+                if hits == 0 {
+                    gets_reports.store(true, Relaxed);
+                    return Some(Reporting::Ask(
+                        mark().then(Action::Take(Charge::WithTheCall), 1),
+                    ));
+                }
+                target.descriptor.has_own_cost.then(|| Reporting::IfAsked {
+                    mark: mark(),
+                    is_likely: gets_reports.load(Relaxed),
+                })
+            }
+            _ => None,
+        }
     }
 }

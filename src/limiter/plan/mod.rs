@@ -13,15 +13,16 @@ use self::checks::Checks;
 pub use self::sizing::SizeSource;
 use super::active::ActiveRules;
 use super::call::{Api, Call, Cost, Descriptor, Invalid};
-use super::settling::Settlement;
-use super::{Limiter, Settings, overrides};
+use super::lockout::LockoutChecks;
+use super::reports::Reporting;
+use super::{Settings, overrides};
+use crate::algorithm::Algorithm;
 use crate::bounds::MAX_LIMITS;
 use crate::clients::{AppliedTerms, DomainRecords};
+use crate::ledger::{Account, Usage};
 use crate::policy::FailurePolicy;
-use crate::rules::{
-    ClientId, ClientSettings, Domain, Effect, Ledger, Rule, RuleId, RuleLimit, Unit,
-};
-use crate::store::Check;
+use crate::rules::{ClientId, ClientSettings, Domain, Effect, Rule, RuleId, RuleLimit, Unit};
+use crate::store::{AnsweredBy, Check, CounterKey, Reading, Store, Subject};
 use crate::time::Micros;
 
 /// Why the store is asked about a call's limits.
@@ -34,7 +35,7 @@ pub enum Purpose {
     Preview,
     Usage,
     /// Report usage, and the open reservations too.
-    Story,
+    Inspect,
     Reset,
 }
 
@@ -44,14 +45,40 @@ pub struct Plan {
     pub descriptors: Vec<MatchedDescriptor>,
     /// Every limit that the call meets, in the order of its descriptors.
     pub limits: Vec<MatchedLimit>,
-    /// What is left to do for each descriptor that settles a reservation.
-    pub settlements: Vec<Settlement>,
+    pub reserves: Vec<Reserve>,
+    pub settles: Vec<Settle>,
     /// The domain's records, if they are needed and have not been read yet.
     pub unread_records: Option<Arc<DomainRecords>>,
     /// A `deny` rule or a block refuses the call, whatever the store says.
     pub denied: bool,
     pub policy: FailurePolicy,
     pub has_domain: bool,
+    /// The domain has no rules because its file has never loaded.
+    pub is_held_back: bool,
+    /// The call does more than settle, so a block or a plan may matter to it.
+    pub needs_records: bool,
+}
+
+/// One descriptor's reservation, which is stored once its call has been decided.
+#[derive(Clone, Debug)]
+pub struct Reserve {
+    /// The descriptor's position in the call.
+    pub descriptor: usize,
+    pub key: CounterKey,
+    pub subject: Subject,
+    pub estimate: u64,
+    pub timeout: Micros,
+    /// Envoy settles a reservation even if that was refused.
+    pub is_from_envoy: bool,
+}
+
+/// One descriptor's settle.
+pub struct Settle {
+    pub key: CounterKey,
+    pub cost: Option<u64>,
+    pub timeout: Micros,
+    /// The limits that the descriptor meets now. They are charged if the store does not know the reservation.
+    pub limits: Vec<MatchedLimit>,
 }
 
 /// What the rules say about one descriptor.
@@ -89,15 +116,8 @@ pub enum Kind {
     Limit,
     /// A limit that is counted and reported, beside others that can refuse.
     DryRun,
-    /// The reservations of a descriptor that has no limit on calls in flight. No client is told of this counter, or of those below.
-    Reservations,
-    /// It is full while a lockout lasts. It follows its limit.
-    Lock,
-    /// The hits that are certainly spent of a limit with a lockout. It follows the lock.
-    SpentHits {
-        hits_multiplier: u32,
-        is_added_later: bool,
-    },
+    /// The open reservations of a descriptor that has no limit on calls in flight. No client is told of this counter.
+    Slots,
 }
 
 /// One limit that a call meets. This value carries the limit from matching to the answer.
@@ -110,14 +130,44 @@ pub struct MatchedLimit {
     pub unit: Unit,
     pub unit_multiplier: Option<u32>,
     pub source: SizeSource,
-    pub ledger: Option<Arc<Ledger>>,
-    /// What the store is asked.
+    pub hits_multiplier: u32,
+    /// What the call costs against this limit, if it asks to go ahead.
+    pub cost: u64,
+    /// What the store is asked about the limit's own counter.
     pub check: Check,
+    /// Where the call is billed, if the limit has a ledger.
+    pub account: Option<Arc<Account>>,
+    pub lockout: Option<Box<LockoutChecks>>,
+    pub reporting: Option<Box<Reporting>>,
 }
 
-impl AsRef<Check> for MatchedLimit {
-    fn as_ref(&self) -> &Check {
-        &self.check
+impl MatchedLimit {
+    /// All that the store is asked for this limit. [`super::LimitStatus`] takes the readings in the same order.
+    pub fn checks(&self) -> impl Iterator<Item = &Check> {
+        let lockout = self
+            .lockout
+            .iter()
+            .flat_map(|lockout| [&lockout.lock, &lockout.spent]);
+        let mark = self.reporting.as_deref().and_then(Reporting::check);
+        [&self.check].into_iter().chain(lockout).chain(mark)
+    }
+
+    /// What these hits add to the bill, if its counter gave this reading.
+    pub fn usage(&self, hits: i64, reading: &Reading, now: Micros) -> Usage {
+        let is_counted = self
+            .account
+            .as_ref()
+            .is_some_and(|account| account.counter.is_some());
+        if is_counted && reading.answered_by == AnsweredBy::Store {
+            Usage::of_reading(hits, &self.check.limit, reading)
+        } else {
+            Usage::of(hits, now)
+        }
+    }
+
+    /// Whether its slots are the count of its descriptor's open reservations.
+    pub fn tracks_reservations(&self) -> bool {
+        self.check.limit.algorithm == Algorithm::InFlight && self.kind != Kind::DryRun
     }
 }
 
@@ -132,6 +182,7 @@ struct Planner<'a> {
     api: Api,
     domain: &'a [u8],
     clients: Option<&'a ClientSettings>,
+    records: Option<&'a DomainRecords>,
     /// This replica's time. It is read only for a domain that has records.
     now: Micros,
     replaced: Replaced<'a>,
@@ -140,15 +191,22 @@ struct Planner<'a> {
 }
 
 impl Plan {
-    pub fn new(limiter: &Limiter, call: &Call<'_>, purpose: Purpose) -> Result<Self, super::Error> {
-        let (active, settings) = (limiter.active()?, &limiter.settings);
+    /// `time` is as of when clients' records apply. It is the store's time if it is `None`.
+    pub fn new(
+        active: Arc<ActiveRules>,
+        settings: &Settings,
+        store: &Store,
+        call: &Call<'_>,
+        purpose: Purpose,
+        time: Option<Micros>,
+    ) -> Result<Self, Invalid> {
         call.validate()?;
         let domain = active.rules.domain(call.domain);
         let has_domain = domain.is_some();
         let with_records = domain.filter(|domain| !domain.clients.client_keys.is_empty());
         let records = with_records.and_then(|domain| active.records(&domain.name));
         let unread_records = records.filter(|records| !records.is_loaded()).cloned();
-        let now = records.map_or(0, |_| limiter.store.now());
+        let now = records.map_or(0, |_| time.unwrap_or_else(|| store.now()));
         let is_decision = matches!(
             purpose,
             Purpose::Decide | Purpose::Attempt | Purpose::Preview
@@ -175,6 +233,7 @@ impl Plan {
             api: call.api,
             domain: call.domain,
             clients: domain.map(|domain| &domain.clients),
+            records: records.map(|records| &**records),
             now,
             replaced,
             quotas_can_refuse: quotas_can_refuse(&descriptors),
@@ -182,7 +241,8 @@ impl Plan {
         };
         let Checks {
             limits,
-            settlements,
+            reserves,
+            settles,
         } = planner.checks(&descriptors, call, denied)?;
         drop(planner);
 
@@ -194,27 +254,25 @@ impl Plan {
             _ if purpose == Purpose::Reset => FailurePolicy::Error,
             // An error would let a denied call through a proxy that fails open.
             FailurePolicy::Error if denied => FailurePolicy::Allow,
-            // A settle is never refused.
-            FailurePolicy::Error
-                if call
-                    .descriptors
-                    .iter()
-                    .all(|descriptor| matches!(descriptor.cost, Cost::Settle { .. })) =>
-            {
-                FailurePolicy::Allow
-            }
             policy => policy,
         };
         Ok(Self {
+            is_held_back: !has_domain && active.rules.is_held_back(call.domain),
+            needs_records: settles.len() < descriptors.len(),
             active,
             descriptors,
             limits,
-            settlements,
+            reserves,
+            settles,
             unread_records,
             denied,
             policy,
             has_domain,
         })
+    }
+
+    pub fn checks(&self) -> SmallVec<[&Check; 4]> {
+        self.limits.iter().flat_map(MatchedLimit::checks).collect()
     }
 }
 
@@ -227,9 +285,9 @@ impl Planner<'_> {
     ) -> Result<Checks, Invalid> {
         let mut checks = Checks {
             limits: Vec::with_capacity(descriptors.len()),
-            settlements: Vec::new(),
+            ..Checks::default()
         };
-        let repeats = repeated_presentations(call);
+        let repeats = repeated_reservations(call);
         for (matched, descriptor) in descriptors.iter().zip(&call.descriptors) {
             let has_limits = match matched.matched {
                 Match::Blocked => {
@@ -241,18 +299,17 @@ impl Planner<'_> {
                 other => other == Match::Limited,
             };
             let is_denied = denied && descriptor.cost.asked_hits().is_some();
-            // A denied call is charged nothing. But Envoy will settle its reservations, so the store must know of them.
-            let will_be_settled =
-                self.api == Api::Envoy && matches!(descriptor.cost, Cost::Reserve { .. });
-            if has_limits && (!is_denied || will_be_settled) && !repeats.contains(&matched.index) {
-                self.add_checks(matched, descriptor, is_denied, &mut checks);
+            // A reservation is settled even if its rule has gone since.
+            let is_settle = matches!(descriptor.cost, Cost::Settle { .. });
+            if (has_limits || is_settle) && !repeats.contains(&matched.index) {
+                self.add_checks(matched, descriptor, is_denied, &mut checks)?;
             }
-            let correctable: usize = checks
-                .settlements
+            let to_correct: usize = checks
+                .settles
                 .iter()
-                .map(|settlement| settlement.limits.len())
+                .map(|settle| settle.limits.len())
                 .sum();
-            if checks.limits.len() + correctable > MAX_LIMITS {
+            if checks.limits.len() + to_correct > MAX_LIMITS {
                 return Err(Invalid::TooManyLimits);
             }
         }
@@ -292,7 +349,7 @@ fn terms_of(
 
 /// The positions of the descriptors that reserve or settle what another descriptor of the call does too. Of
 /// each such set, only the one with the greatest cost counts.
-fn repeated_presentations(call: &Call<'_>) -> Vec<usize> {
+fn repeated_reservations(call: &Call<'_>) -> Vec<usize> {
     let mut repeats = Vec::new();
     if call.descriptors.len() == 1 {
         return repeats;
@@ -301,8 +358,8 @@ fn repeated_presentations(call: &Call<'_>) -> Vec<usize> {
     for (index, descriptor) in call.descriptors.iter().enumerate() {
         let (presented, cost) = match descriptor.cost {
             Cost::Reserve { id, estimate } => ((id, false), Some(estimate)),
-            Cost::Settle { id, cost, .. } => ((id, true), cost),
-            Cost::Hits(_) | Cost::Refund(_) | Cost::Renew(_) => continue,
+            Cost::Settle { id, cost } => ((id, true), cost),
+            Cost::Hits(_) | Cost::Refund(_) => continue,
         };
         let known = greatest
             .get_or_insert_with(AHashMap::new)
@@ -395,8 +452,8 @@ fn find_rule<'a>(
     };
     let has_override = descriptor.limit.is_some();
     let found = match descriptor
-        .stand_in
-        .and_then(|stand_in| stand_in.rule_path.as_deref())
+        .masked_identity
+        .and_then(|masked_identity| masked_identity.rule_path.as_deref())
     {
         Some(path) => active.rule_at(&domain.name, path),
         None => active.rules.find(domain, descriptor.entries()),

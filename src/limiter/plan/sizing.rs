@@ -1,10 +1,14 @@
 //! The limits of one descriptor, as its client's record and the request's override leave them.
 
+use std::borrow::Cow;
+
 use super::{Descriptor, MatchedDescriptor, Planner};
-use crate::clients::scope_of;
+
+use crate::algorithm::{Algorithm, Alignment};
+use crate::clients::{AppliedTerms, scope_of};
 use crate::limiter::active::meter_of;
 use crate::limiter::{Override, overrides};
-use crate::rules::{Charging, ClientId, ClientSettings, Rule, RuleLimit};
+use crate::rules::{Allowance, Charging, ClientId, ClientSettings, Rule, RuleLimit};
 use crate::store::MeterId;
 
 /// Where a limit's size came from.
@@ -35,6 +39,16 @@ impl SizeSource {
     }
 }
 
+/// One of a descriptor's limits, as it is for this call.
+pub struct SizedLimit<'a> {
+    pub limit: &'a RuleLimit,
+    pub meter: MeterId,
+    pub source: SizeSource,
+    /// The limit without the override, and its meter, if an override has given it another window. The ledger and the
+    /// lockout still go by this one.
+    pub without_override: Option<(&'a RuleLimit, MeterId)>,
+}
+
 impl Planner<'_> {
     /// Calls `add` with each of the descriptor's limits.
     pub(super) fn for_each_limit(
@@ -42,34 +56,54 @@ impl Planner<'_> {
         rule: Option<&Rule>,
         matched: &MatchedDescriptor,
         descriptor: &Descriptor<'_>,
-        mut add: impl FnMut(&RuleLimit, MeterId, SizeSource),
+        mut add: impl FnMut(SizedLimit<'_>),
     ) {
         // A counter that many clients share is no one client's to resize.
         let settings = self
             .clients
-            .filter(|_| !matched.terms.is_empty() && !rule.is_some_and(|rule| rule.shares_on_path));
-        let mut add_with_terms = |limit: &RuleLimit, meter, source| {
-            let Some(settings) = settings else {
-                return add(limit, meter, source);
-            };
-            let mut limit = limit.clone();
-            let source = self.apply_terms(&mut limit, source, settings, matched, descriptor);
-            add(&limit, meter, source);
+            .filter(|_| self.records.is_some() && !rule.is_some_and(|rule| rule.shares_on_path));
+        let with_terms = |limit, source| match settings {
+            Some(settings) => self.with_terms(limit, source, settings, matched, descriptor),
+            None => (Cow::Borrowed(limit), source),
         };
-        if let Some(given) = descriptor.limit {
-            let (limits, overridden) = self.overridden_limits(rule, given);
-            for (position, limit) in limits.iter().enumerate() {
-                let source = if position == overridden {
-                    SizeSource::Request
-                } else {
-                    SizeSource::Rule
-                };
-                add_with_terms(limit, meter_of(limit), source);
+        let own_limits = rule.map(Rule::limits).unwrap_or_default();
+        let meters = rule
+            .map(|rule| &self.active.state(rule).meters[..])
+            .unwrap_or_default();
+        let Some(given) = descriptor.limit else {
+            for (limit, &meter) in own_limits.iter().zip(meters) {
+                let (limit, source) = with_terms(limit, SizeSource::Rule);
+                add(SizedLimit {
+                    limit: &limit,
+                    meter,
+                    source,
+                    without_override: None,
+                });
             }
-        } else if let Some(rule) = rule {
-            for (limit, &meter) in rule.limits().iter().zip(&self.active.state(rule).meters) {
-                add_with_terms(limit, meter, SizeSource::Rule);
-            }
+            return;
+        };
+        let (limits, overridden) = self.overridden_limits(rule, given);
+        for (position, limit) in limits.iter().enumerate() {
+            let source = if position == overridden {
+                SizeSource::Request
+            } else {
+                SizeSource::Rule
+            };
+            let (limit, source) = match settings {
+                Some(settings) => self.with_terms(limit, source, settings, matched, descriptor),
+                None => (Cow::Borrowed(limit), source),
+            };
+            let own = own_limits
+                .get(position)
+                .filter(|own| own.limit.window != limit.limit.window);
+            let own = own.map(|own| with_terms(own, SizeSource::Rule).0);
+            let without_override = own.as_deref().map(|own| (own, meters[position]));
+            add(SizedLimit {
+                limit: &limit,
+                meter: meter_of(&limit),
+                source,
+                without_override,
+            });
         }
     }
 
@@ -77,7 +111,7 @@ impl Planner<'_> {
     fn overridden_limits(&self, rule: Option<&Rule>, given: Override) -> (Vec<RuleLimit>, usize) {
         let mut limits = rule.map(Rule::limits).unwrap_or_default().to_vec();
         let charge = if rule.is_some() {
-            Charging::IfAllowed
+            Charging::Unstated
         } else {
             Charging::AsTheReference
         };
@@ -88,50 +122,60 @@ impl Planner<'_> {
         (limits, position)
     }
 
-    fn apply_terms(
+    /// The limit with the client's billing day, size, overage, grants and credit.
+    fn with_terms<'l>(
         &self,
-        limit: &mut RuleLimit,
+        original: &'l RuleLimit,
         mut source: SizeSource,
         settings: &ClientSettings,
         matched: &MatchedDescriptor,
         descriptor: &Descriptor<'_>,
-    ) -> SizeSource {
-        let (terms, now) = (&matched.terms, self.now);
-        if limit
+    ) -> (Cow<'l, RuleLimit>, SizeSource) {
+        let (terms, now, names) = (&matched.terms, self.now, original.names());
+        let scope = || {
+            scope_of(
+                descriptor
+                    .entries()
+                    .map(|entry| descriptor.id_of(settings, entry)),
+            )
+        };
+        let records = self.records.filter(|_| original.ledger.is_some());
+        let credit = records.map_or(0, |records| records.credit(scope, names.clone()));
+        if terms.is_empty() && credit == 0 {
+            return (Cow::Borrowed(original), source);
+        }
+        let mut sized = original.clone();
+        if sized
             .limit
             .calendar()
             .is_some_and(|calendar| calendar.billing.is_some())
             && let Some(day) = terms.billing_day(now)
         {
-            limit.set_billing_day(day);
+            sized.set_billing_day(day);
         }
-        let Some(name) = limit.name.as_deref() else {
-            return source;
-        };
-        let limit = &mut limit.limit;
+        let limit = &mut sized.limit;
+        let (own, of_plan) = (
+            terms.own_allowance(names.clone(), now),
+            self.allowance_of_plan(settings, terms, original),
+        );
         if source == SizeSource::Rule {
-            if let Some(own) = terms.own_size(name, now) {
-                own.size().apply_to(limit);
+            if let Some((size, _)) = own.size {
+                size.apply_to(limit);
                 source = SizeSource::Client;
-            } else if let Some(plan) = terms.plan() {
-                match settings.plans.get(plan).map(|sizes| sizes.get(name)) {
-                    Some(Some(size)) => {
-                        size.apply_to(limit);
-                        source = SizeSource::Plan;
-                    }
-                    Some(None) => {}
-                    None => self.active.warn_of_missing_plan(self.domain, plan),
-                }
+            } else if let Some(size) = of_plan.size {
+                size.apply_to(limit);
+                source = SizeSource::Plan;
             }
+        }
+        if original.ledger.is_some()
+            && let Some(overage) = own.overage.map(|(overage, _)| overage).or(of_plan.overage)
+        {
+            limit.overage = overage.as_overage();
         }
         // A grant that is older than its key's `fold` or prefix names the values as they were given.
         let scopes = || {
             [
-                scope_of(
-                    descriptor
-                        .entries()
-                        .map(|entry| descriptor.id_of(settings, entry)),
-                ),
+                scope(),
                 scope_of(
                     descriptor
                         .entries()
@@ -139,11 +183,42 @@ impl Planner<'_> {
                 ),
             ]
         };
-        let granted = terms.granted(name, limit, scopes, now);
-        if granted > 0 && !limit.is_unlimited {
-            limit.resize(limit.rate.saturating_add(granted));
-            source = SizeSource::Grant;
+        if limit.algorithm == Algorithm::FixedWindow
+            && let Some((granted, end)) = terms.granted(names, limit, scopes, now)
+        {
+            // The rule's window may have become shorter since the grant.
+            limit.pinned_end = Some(end).filter(|_| {
+                limit.alignment != Alignment::Epoch
+                    && end <= now + 2 * (limit.window + limit.window / 16)
+            });
+            if granted > 0 && !limit.is_unlimited {
+                limit.resize(limit.rate.saturating_add(granted));
+                source = SizeSource::Grant;
+            }
         }
-        source
+        if !limit.is_unlimited {
+            limit.credit = credit;
+        }
+        (Cow::Owned(sized), source)
+    }
+
+    fn allowance_of_plan(
+        &self,
+        settings: &ClientSettings,
+        terms: &AppliedTerms,
+        limit: &RuleLimit,
+    ) -> Allowance {
+        let Some(plan) = terms.plan() else {
+            return Allowance::default();
+        };
+        let Some((_, sizes)) = settings.plan(plan) else {
+            self.active.warn_of_missing_plan(self.domain, plan);
+            return Allowance::default();
+        };
+        limit
+            .names()
+            .find_map(|name| sizes.get(name))
+            .copied()
+            .unwrap_or_default()
     }
 }

@@ -1,170 +1,184 @@
-//! Reserves, settles and renews for direct callers.
+//! Reservations: a charge that is made when work starts, and corrected when it ends.
+//!
+//! A reserve is an ordinary call, after which `opening` stores a [`record::Record`] of what it charged. `settling`
+//! reads that record, and swaps it for an ended one in the same step as it corrects the counters.
 
-mod keyring;
+mod charge;
+mod opening;
+mod record;
+mod settling;
 mod text;
-mod unverified;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::time::{Instant, timeout_at};
+use bytes::Bytes;
+use tokio::sync::Semaphore;
 
-use self::keyring::Authenticity;
-pub(super) use self::keyring::Keyring;
-pub use self::text::Reservation;
-use super::active::ActiveRules;
-use super::plan::Purpose;
-use super::{Call, Cost, Decision, Error, Invalid, LimitStatus, Limiter};
-use crate::algorithm::{Presenter, Standing};
-use crate::rules::RuleLimit;
-use crate::store::{AnsweredBy, Cause};
+use self::charge::Charged;
+use self::record::Record;
+pub use self::record::ReservationState;
+pub use self::settling::Settled;
+pub use self::text::{Costs, Reservation};
+use crate::algorithm::Slots;
+use crate::ledger::Ledgers;
+use crate::store::{
+    Action, AnsweredBy, Cause, Charge, Check, CounterKey, Failure, Readings, Store, Swap, Swapped,
+};
+use crate::telemetry::Metrics;
 
-/// What a settle found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Settled {
-    pub standing: Standing,
-    /// The store gave no answer, so the reservation will time out.
-    pub degraded: bool,
+/// How many settles may wait for the store to come back.
+const MAX_RETRIES: usize = 20_000;
+/// A swap is tried this often, if others keep changing the same reservation.
+const MAX_ATTEMPTS: usize = 20;
+
+pub struct Reservations {
+    store: Store,
+    ledgers: Arc<Ledgers>,
+    metrics: Arc<Metrics>,
+    retries: Arc<Semaphore>,
 }
 
-impl Settled {
-    fn of(decision: &Decision) -> Self {
-        Self {
-            standing: standing_of(decision),
-            degraded: decision.degraded,
-        }
+/// Where a record is kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Home {
+    Store,
+    /// The store was away at the reserve, so only this replica knows it.
+    Replica,
+}
+
+impl Reservations {
+    pub fn new(store: Store, ledgers: Arc<Ledgers>, metrics: Arc<Metrics>) -> Arc<Self> {
+        Arc::new(Self {
+            store,
+            ledgers,
+            metrics,
+            retries: Arc::new(Semaphore::new(MAX_RETRIES)),
+        })
     }
-}
 
-impl Limiter {
-    /// Decides a direct caller's call. It is a reservation if the caller asks for one, or if it meets a limit on calls
-    /// in flight. The reservation is returned if the call is allowed.
-    pub async fn check(
-        &self,
-        call: &mut Call<'_>,
-        reserve: bool,
-        max_wait: Duration,
-        deadline: Option<Instant>,
-    ) -> Result<(Decision, Option<Reservation>), Error> {
-        let mut reservation = None;
-        if let Ok(active) = self.active()
-            && call.validate().is_ok()
-            && (reserve || meets_limit_in_flight(&active, call))
-        {
-            let reservation = reservation.insert(Reservation::new(&active, call, &self.keyring)?);
-            for (descriptor, id) in call.descriptors.iter_mut().zip(reservation.ids()) {
-                if let Cost::Hits(estimate) = descriptor.cost {
-                    descriptor.cost = Cost::Reserve { id, estimate };
+    /// Starts an open reservation's timeout again. Returns whether it was open.
+    pub async fn renew(&self, key: CounterKey) -> Result<bool, Failure> {
+        let (home, mut stored) = self.read(key).await?;
+        for _ in 0..MAX_ATTEMPTS {
+            let now = self.store.now();
+            let Some(mut record) =
+                Record::from_stored(&stored, now).filter(|record| record.can_be_renewed(now))
+            else {
+                return Ok(false);
+            };
+            let mut charges: Vec<_> = record
+                .charges
+                .iter()
+                .filter_map(|charge| charge.charged())
+                .collect();
+            let slots = charges.iter().filter(|charged| charged.is_slot());
+            let moves = slots.filter_map(|slot| {
+                Some([
+                    (slot.place, slot.free_slot()?),
+                    (slot.place, slot.check.then(Action::Take(Charge::Always), 1)),
+                ])
+            });
+            let moves: Vec<_> = moves.flatten().collect();
+            record.restart_timeout(now);
+            set_slots_time(&mut record, &mut charges, now);
+            let swap = record.swap(key, stored);
+            let readings = match self.swap(home, swap.clone(), &moves).await? {
+                Swapped::Done(readings) => readings,
+                Swapped::Conflict(found) => {
+                    stored = found;
+                    continue;
                 }
+            };
+            // The slots went by the store's clock, and a settle must free them under the same deadline.
+            if let Some(moved) = readings.last()
+                && Slots::deadline(record.timeout, moved.at) != record.deadline
+                && moved.answered_by != AnsweredBy::Policy
+            {
+                set_slots_time(&mut record, &mut charges, moved.at);
+                self.swap(home, record.swap(key, swap.new), &[]).await?;
             }
+            return Ok(true);
         }
-        let decision = self.decide_within(call, max_wait, deadline).await?;
-        let reservation = reservation.filter(|_| decision.verdict.allows());
-        Ok((decision, reservation))
+        Err(too_busy())
     }
 
-    /// Lets other replicas verify this one's reservations. Call it before the text of one leaves the process.
-    pub async fn share_signing_key(&self, decision: &Decision, deadline: Option<Instant>) {
-        self.keyring.start_publishing();
-        // The store can vouch for a reservation that it holds, and a wait would give its caller time to hang up on it.
-        if decision.reservations().next().is_none()
-            && let Some(deadline) = self.store.deadline_within(deadline)
+    /// The stored record, which is empty if there is none.
+    async fn read(&self, key: CounterKey) -> Result<(Home, Bytes), Failure> {
+        if let Some(fallback) = self.store.counters.fallback()
+            && let Swapped::Conflict(stored) = fallback.swap_locally(&Swap::read(key))
         {
-            let _ = timeout_at(deadline, self.keyring.first_publication()).await;
+            return Ok((Home::Replica, stored));
         }
+        Ok(
+            match self
+                .store
+                .counters
+                .swap(Swap::read(key), Vec::new())
+                .await?
+            {
+                Swapped::Conflict(stored) => (Home::Store, stored),
+                Swapped::Done(_) => (Home::Store, Bytes::new()),
+            },
+        )
     }
 
-    /// Frees a reservation's slots, and corrects its estimate to `cost`.
-    pub async fn settle(
-        self: &Arc<Self>,
-        reservation: &Reservation,
-        cost: Option<u64>,
-        deadline: Option<Instant>,
-    ) -> Result<Settled, Error> {
-        let presenter = self.presenter_of(reservation)?;
-        if presenter == Presenter::Unverified {
-            return self.settle_unverified(reservation, cost, deadline).await;
-        }
-        let stand_ins = reservation.stand_ins();
-        let call = reservation.settling_call(&stand_ins, cost, presenter);
-        Ok(Settled::of(&self.decide(&call, deadline).await?))
-    }
-
-    /// Starts an open reservation's timeout again.
-    pub async fn renew(
-        self: &Arc<Self>,
-        reservation: &Reservation,
-        deadline: Option<Instant>,
-    ) -> Result<(), Error> {
-        let presenter = self.presenter_of(reservation)?;
-        let stand_ins = reservation.stand_ins();
-        let decision = self
-            .ask(
-                &reservation.call(&stand_ins, Cost::Renew),
-                Purpose::Decide,
-                deadline,
-            )
-            .await?;
-        for status in decision.reservations() {
-            self.metrics
-                .reservations_timed_out
-                .inc_by(status.reading.timed_out.into());
-        }
-        let is_unanswered = |status: &LimitStatus| {
-            status.reading.answered_by != AnsweredBy::Store && is_unknown(status)
+    /// Swaps a record, and if that succeeds applies each check where its counter is. The readings are in their order.
+    async fn swap(
+        &self,
+        home: Home,
+        swap: Swap,
+        checks: &[(AnsweredBy, Check)],
+    ) -> Result<Swapped, Failure> {
+        let is_local = |(place, _): &&(AnsweredBy, Check)| *place == AnsweredBy::LocalCount;
+        let (local, in_store): (Vec<_>, Vec<_>) = checks.iter().partition(is_local);
+        let [local, in_store] = [local, in_store].map(|checks| {
+            checks
+                .into_iter()
+                .map(|(_, check)| check.clone())
+                .collect::<Vec<_>>()
+        });
+        let swapped = match self
+            .store
+            .counters
+            .fallback()
+            .filter(|_| home == Home::Replica)
+        {
+            Some(fallback) => match fallback.swap_locally(&swap) {
+                Swapped::Done(_) => {
+                    Swapped::Done(self.store.follow_up(AnsweredBy::Store, &in_store).await)
+                }
+                conflict => conflict,
+            },
+            None => self.store.counters.swap(swap, in_store).await?,
         };
-        if decision.reservations().any(is_unanswered) {
-            return Err(Cause::Down
-                .because("the reservation was not renewed")
-                .into());
-        }
-        if presenter == Presenter::Unverified {
-            self.confirm_renewal(reservation, &decision, deadline)
-                .await?;
-        }
-        match standing_of(&decision) {
-            Standing::Open => Ok(()),
-            _ => Err(Error::NotFound("the reservation has ended".into())),
-        }
-    }
-
-    /// Checks the signature with the keys that this replica has.
-    fn presenter_of(&self, reservation: &Reservation) -> Result<Presenter, Invalid> {
-        match reservation.authenticity(&self.keyring) {
-            Authenticity::Genuine => Ok(Presenter::Direct),
-            Authenticity::UnknownSigner => Ok(Presenter::Unverified),
-            Authenticity::Forged => Err(Invalid::Reservation),
-        }
+        let Swapped::Done(of_store) = swapped else {
+            return Ok(swapped);
+        };
+        let (mut of_store, mut of_local) = (
+            of_store.into_iter(),
+            self.store
+                .follow_up(AnsweredBy::LocalCount, &local)
+                .await
+                .into_iter(),
+        );
+        let in_order = checks.iter().filter_map(|check| {
+            if is_local(&check) {
+                of_local.next()
+            } else {
+                of_store.next()
+            }
+        });
+        Ok(Swapped::Done(in_order.collect::<Readings>()))
     }
 }
 
-fn is_unknown(status: &LimitStatus) -> bool {
-    status.reading.standing == Standing::Unknown
+fn set_slots_time(record: &mut Record, charges: &mut [Charged], time: crate::time::Micros) {
+    for slot in charges.iter_mut().filter(|charged| charged.is_slot()) {
+        slot.taken_at = time;
+    }
+    record.charges = charges.iter().map(Into::into).collect();
 }
 
-/// A reservation is open only if all of its descriptors' are. One that met no limit has nothing that could end.
-fn standing_of(decision: &Decision) -> Standing {
-    let mut standings = decision
-        .reservations()
-        .map(|status| status.reading.standing);
-    standings
-        .find(|&standing| standing != Standing::Open)
-        .unwrap_or(Standing::Open)
-}
-
-fn meets_limit_in_flight(active: &ActiveRules, call: &Call<'_>) -> bool {
-    let Some(domain) = active
-        .rules
-        .domain(call.domain)
-        .filter(|domain| domain.limits_in_flight)
-    else {
-        return false;
-    };
-    let rules = call
-        .descriptors
-        .iter()
-        .filter_map(|descriptor| active.rules.find(domain, descriptor.entries()));
-    rules
-        .flat_map(|rule| rule.limits())
-        .any(RuleLimit::is_in_flight)
+fn too_busy() -> Failure {
+    Cause::Overloaded.because("other calls kept changing this reservation")
 }

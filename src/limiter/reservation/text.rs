@@ -1,35 +1,26 @@
-//! The text that a direct caller gets for its reservation. It holds all that any replica needs to settle it.
+//! The text that a direct caller gets for its reservation. With it, any replica can find the store's copy.
+//!
+//! It is not signed. Whatever a settle gives back comes from the store's copy, so a made-up text can only charge.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use prost::Message;
 use ring::rand::{SecureRandom, SystemRandom};
 
-use super::keyring::{Authenticity, Keyring, Signature};
-use crate::algorithm::{Presenter, ReservationId};
 use crate::bounds::{MAX_DESCRIPTORS, MAX_ENTRIES};
-use crate::limiter::call::StandIn;
-use crate::limiter::naming::CountedEntries;
-use crate::limiter::{ActiveRules, Api, Call, Cost, Descriptor, Error, Invalid, Override};
+use crate::limiter::call::{MaskedIdentity, ReservationId};
+use crate::limiter::{
+    ActiveRules, Api, Call, Cost, Decision, Descriptor, Error, Invalid, Override,
+};
 use crate::rules::{Domain, Masked, Unit};
-use crate::store::{Cause, Subject};
+use crate::store::{Cause, CounterKey, Subject};
 
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const MAX_BYTES: usize = 48 << 10;
 
-/// Its text is the version byte, the encoded content, the signature of both, and a digest of all three, in URL-safe
-/// base64. The digest shows damage to any replica, even one that lacks the signer's key.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Reservation {
-    content: Content,
-    /// The version byte and the encoded content.
-    signed: Vec<u8>,
-    signature: Signature,
-    digest: ReservationId,
-}
-
+/// Its text is the version byte, the protobuf encoding, and a digest of both that shows damage, in URL-safe base64.
 #[derive(Clone, PartialEq, Message)]
-struct Content {
+pub struct Reservation {
     /// The random part, without which nobody can name the reservation.
     #[prost(bytes, tag = "1")]
     nonce: Vec<u8>,
@@ -47,17 +38,22 @@ struct Reserved {
     entries: Vec<Vec<u8>>,
     #[prost(message, optional, tag = "2")]
     limit: Option<ReservedOverride>,
-    /// This and the path are set only for a descriptor with a secret value.
-    #[prost(bytes, optional, tag = "3")]
-    subject: Option<Vec<u8>>,
+    /// It is empty if the descriptor met no limit, so that the store has nothing for it.
+    #[prost(bytes, tag = "3")]
+    subject: Vec<u8>,
+    /// It is set only for a descriptor with a secret value, which can no longer be matched.
     #[prost(string, optional, tag = "4")]
     rule_path: Option<String>,
+    #[prost(uint64, tag = "5")]
+    estimate: u64,
+    #[prost(bool, tag = "6")]
+    has_own_cost: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
 struct ReservedOverride {
-    #[prost(uint32, tag = "1")]
-    requests_per_unit: u32,
+    #[prost(uint64, tag = "1")]
+    requests_per_unit: u64,
     /// The position in [`Unit::ALL`].
     #[prost(uint32, tag = "2")]
     unit: u32,
@@ -65,61 +61,71 @@ struct ReservedOverride {
     unit_multiplier: Option<u32>,
 }
 
+/// The true costs that a settle gives.
+#[derive(Clone, Debug)]
+pub enum Costs {
+    /// The estimates stand.
+    AsEstimated,
+    /// It goes to the descriptors that had no cost of their own.
+    OfCall(u64),
+    /// There is one for each descriptor of the check.
+    OfDescriptors(Vec<u64>),
+}
+
+impl From<Option<u64>> for Costs {
+    fn from(cost: Option<u64>) -> Self {
+        cost.map_or(Self::AsEstimated, Self::OfCall)
+    }
+}
+
 impl Reservation {
-    pub(super) fn new(
-        active: &ActiveRules,
-        call: &Call<'_>,
-        keyring: &Keyring,
-    ) -> Result<Self, Error> {
+    pub(in crate::limiter) fn new(active: &ActiveRules, call: &Call<'_>) -> Result<Self, Error> {
         let mut nonce = vec![0; 16];
-        let filled = SystemRandom::new().fill(&mut nonce);
-        filled.map_err(|_| Cause::Down.because("the system gave no random numbers"))?;
+        SystemRandom::new()
+            .fill(&mut nonce)
+            .map_err(|_| Cause::Down.because("the system gave no random numbers"))?;
         let domain = active.rules.domain(call.domain);
         let descriptors = call
             .descriptors
             .iter()
             .map(|descriptor| Reserved::new(active, domain, descriptor));
-        let content = Content {
+        let reservation = Self {
             nonce,
             domain: call.domain.into(),
             descriptors: descriptors.collect(),
         };
-        if content.encoded_len() > MAX_BYTES {
+        if reservation.encoded_len() > MAX_BYTES {
             return Err(Invalid::ReservationTooLarge.into());
         }
-        let signed = [vec![VERSION], content.encode_to_vec()].concat();
-        let signature = keyring.sign(&signed);
-        Ok(Self {
-            digest: ReservationId::of(&[&signed[..], &signature.bytes()].concat()),
-            content,
-            signed,
-            signature,
-        })
+        Ok(reservation)
     }
 
-    /// Reads a text that is undamaged. It may still be forged.
+    /// The same, with where its call's decision has stored it.
+    pub(in crate::limiter) fn made_by(mut self, decision: &Decision) -> Self {
+        for reserve in &decision.reserves {
+            self.descriptors[reserve.descriptor].subject =
+                reserve.subject.bits().to_be_bytes().into();
+        }
+        self
+    }
+
     pub fn parse(text: &str) -> Result<Self, Invalid> {
         let decode = || {
             let bytes = URL_SAFE_NO_PAD
                 .decode(Some(text).filter(|text| text.len() <= 2 * MAX_BYTES)?)
                 .ok()?;
-            let (digested, &digest) = bytes.split_last_chunk()?;
-            if ReservationId::of(digested).0 != digest {
-                return None;
-            }
-            let (signed, signature) = Signature::split_off(digested)?;
-            let content = Content::decode(signed.strip_prefix(&[VERSION])?).ok()?;
-            Some(Self {
-                content,
-                signed: signed.into(),
-                signature,
-                digest: ReservationId(digest),
-            })
+            let (content, &digest) = bytes.split_last_chunk()?;
+            Self::decode(
+                content
+                    .strip_prefix(&[VERSION])
+                    .filter(|_| ReservationId::of([content]).0 == digest)?,
+            )
+            .ok()
         };
         let is_within_bounds = |reservation: &Self| {
-            let descriptors = &reservation.content.descriptors;
-            descriptors.len() <= MAX_DESCRIPTORS
-                && descriptors
+            reservation.descriptors.len() <= MAX_DESCRIPTORS
+                && reservation
+                    .descriptors
                     .iter()
                     .all(|reserved| reserved.entries.len() <= 2 * MAX_ENTRIES)
         };
@@ -129,96 +135,110 @@ impl Reservation {
     }
 
     pub fn text(&self) -> String {
-        URL_SAFE_NO_PAD.encode([&self.signed[..], &self.signature.bytes(), &self.digest.0].concat())
+        let content = [vec![VERSION], self.encode_to_vec()].concat();
+        URL_SAFE_NO_PAD.encode([&content[..], &ReservationId::of([&content[..]]).0].concat())
     }
 
     pub fn domain(&self) -> &[u8] {
-        &self.content.domain
+        &self.domain
     }
 
     pub fn has_override(&self) -> bool {
-        self.content
-            .descriptors
+        self.descriptors
             .iter()
             .any(|reserved| reserved.limit.is_some())
     }
 
-    pub(super) fn signature(&self) -> &Signature {
-        &self.signature
+    /// The ID of the descriptor at `position`. It depends on the domain, so a text finds nothing in another.
+    pub(in crate::limiter) fn id(&self, position: usize) -> ReservationId {
+        ReservationId::of([
+            &self.nonce[..],
+            &self.domain,
+            &(position as u32).to_be_bytes(),
+        ])
     }
 
-    pub(super) fn authenticity(&self, keyring: &Keyring) -> Authenticity {
-        keyring.verify(&self.signed, &self.signature)
+    /// For each descriptor that met a limit, where the store keeps it, and its estimate.
+    pub(in crate::limiter) fn places(&self) -> impl Iterator<Item = Option<(CounterKey, u64)>> {
+        let place = |(position, reserved): (usize, &Reserved)| {
+            Some((
+                self.id(position).key(reserved.subject()?),
+                reserved.estimate,
+            ))
+        };
+        self.descriptors.iter().enumerate().map(place)
     }
 
-    /// The ID of each descriptor in turn. They depend on all of the text, so the store knows none of a changed one's.
-    pub(super) fn ids(&self) -> impl Iterator<Item = ReservationId> + use<> {
-        let digest = self.digest;
-        (0..).map(move |descriptor| digest.derive(descriptor))
+    /// The cost of each descriptor, or `None` where its estimate stands.
+    pub(in crate::limiter) fn spread(&self, costs: Costs) -> Result<Vec<Option<u64>>, Invalid> {
+        let all = &self.descriptors;
+        match costs {
+            Costs::AsEstimated => Ok(vec![None; all.len()]),
+            Costs::OfDescriptors(costs) if costs.len() == all.len() => {
+                Ok(costs.into_iter().map(Some).collect())
+            }
+            Costs::OfDescriptors(_) => Err(Invalid::WrongCosts),
+            Costs::OfCall(cost) if all.iter().any(|reserved| !reserved.has_own_cost) => Ok(all
+                .iter()
+                .map(|reserved| (!reserved.has_own_cost).then_some(cost))
+                .collect()),
+            Costs::OfCall(cost)
+                if all
+                    .iter()
+                    .all(|reserved| reserved.estimate == all[0].estimate) =>
+            {
+                Ok(vec![Some(cost); all.len()])
+            }
+            Costs::OfCall(_) => Err(Invalid::NeedsCosts),
+        }
     }
 
-    pub(super) fn stand_ins(&self) -> Vec<Option<StandIn>> {
-        let stand_in = |reserved: &Reserved| {
-            let bits = reserved.subject.as_deref()?.try_into().ok()?;
-            Some(StandIn {
-                subject: Some(Subject::from_bits(u128::from_be_bytes(bits))),
-                rule_path: reserved.rule_path.clone(),
+    pub(in crate::limiter) fn masked_identities(&self) -> Vec<Option<MaskedIdentity>> {
+        let identity = |reserved: &Reserved| {
+            Some(MaskedIdentity {
+                rule_path: Some(reserved.rule_path.clone()?),
+                subject: reserved.subject(),
             })
         };
-        self.content.descriptors.iter().map(stand_in).collect()
+        self.descriptors.iter().map(identity).collect()
     }
 
-    pub(super) fn settling_call<'a>(
+    pub(in crate::limiter) fn settling_call<'a>(
         &'a self,
-        stand_ins: &'a [Option<StandIn>],
-        cost: Option<u64>,
-        presenter: Presenter,
+        identities: &'a [Option<MaskedIdentity>],
+        costs: &[Option<u64>],
     ) -> Call<'a> {
-        self.call(stand_ins, |id| Cost::Settle {
-            id,
-            cost,
-            presenter,
-        })
-    }
-
-    pub(super) fn call<'a>(
-        &'a self,
-        stand_ins: &'a [Option<StandIn>],
-        cost: impl Fn(ReservationId) -> Cost,
-    ) -> Call<'a> {
-        let descriptor =
-            |((reserved, stand_in), id): ((&'a Reserved, &'a Option<StandIn>), ReservationId)| {
-                Descriptor {
-                    entries: reserved
-                        .entries
-                        .as_chunks()
-                        .0
-                        .iter()
-                        .map(|[key, value]| (&key[..], &value[..]))
-                        .collect(),
-                    cost: cost(id),
-                    limit: reserved.limit.and_then(|given| {
-                        let unit = *Unit::ALL.get(given.unit as usize)?;
-                        Some(Override {
-                            requests_per_unit: given.requests_per_unit,
-                            unit,
-                            unit_multiplier: given.unit_multiplier,
-                        })
-                    }),
-                    stand_in: stand_in.as_ref(),
-                }
-            };
-        let descriptors = self
-            .content
-            .descriptors
-            .iter()
-            .zip(stand_ins)
-            .zip(self.ids())
-            .map(descriptor);
+        let descriptor = |(position, reserved): (usize, &'a Reserved)| Descriptor {
+            entries: reserved
+                .entries
+                .as_chunks()
+                .0
+                .iter()
+                .map(|[key, value]| (&key[..], &value[..]))
+                .collect(),
+            cost: Cost::Settle {
+                id: self.id(position),
+                cost: costs[position],
+            },
+            has_own_cost: reserved.has_own_cost,
+            limit: reserved.limit.and_then(|given| {
+                Some(Override {
+                    requests_per_unit: given.requests_per_unit,
+                    unit: *Unit::ALL.get(given.unit as usize)?,
+                    unit_multiplier: given.unit_multiplier,
+                })
+            }),
+            masked_identity: identities[position].as_ref(),
+        };
         Call {
             api: Api::Direct,
-            domain: &self.content.domain,
-            descriptors: descriptors.collect(),
+            domain: &self.domain,
+            descriptors: self
+                .descriptors
+                .iter()
+                .enumerate()
+                .map(descriptor)
+                .collect(),
         }
     }
 }
@@ -231,7 +251,18 @@ impl Reserved {
                 .is_secret_key(entry.0)
                 .then(|| settings.id_of(entry))
         });
-        let mut reserved = Self {
+        let with_secret = domain.filter(|domain| {
+            descriptor
+                .entries()
+                .any(|(key, _)| domain.clients.is_secret_key(key))
+        });
+        let path = |domain| {
+            active
+                .rules
+                .find(domain, descriptor.entries())
+                .map(|rule| active.rules.path(rule))
+        };
+        Self {
             entries: masked
                 .entries()
                 .flat_map(|(key, value)| [key.to_vec(), value.to_vec()])
@@ -241,24 +272,16 @@ impl Reserved {
                 unit: given.unit as u32,
                 unit_multiplier: given.unit_multiplier,
             }),
-            subject: None,
-            rule_path: None,
-        };
-        if let Some(domain) = domain
-            && descriptor
-                .entries()
-                .any(|(key, _)| domain.clients.is_secret_key(key))
-        {
-            let rule = active
-                .rules
-                .find(domain, descriptor.entries())
-                .filter(|rule| rule.extended || descriptor.limit.is_none());
-            let subject =
-                CountedEntries::new(&active.rules, rule, domain.name.as_bytes(), descriptor)
-                    .subject();
-            reserved.subject = Some(subject.bits().to_be_bytes().into());
-            reserved.rule_path = Some(rule.map(|rule| active.rules.path(rule)).unwrap_or_default());
+            subject: Vec::new(),
+            rule_path: with_secret.map(|domain| path(domain).unwrap_or_default()),
+            estimate: descriptor.cost.asked_hits().unwrap_or(0),
+            has_own_cost: descriptor.has_own_cost,
         }
-        reserved
+    }
+
+    fn subject(&self) -> Option<Subject> {
+        Some(Subject::from_bits(u128::from_be_bytes(
+            self.subject[..].try_into().ok()?,
+        )))
     }
 }

@@ -103,14 +103,14 @@ async fn waiters_are_capped_and_released_for_the_drain() {
     tokio::time::sleep(Duration::from_secs(1)).await;
     assert_eq!(
         (
-            rig.limiter.waiters(),
+            rig.limiter.waiters.len(),
             waits.try_join_next().unwrap().unwrap()
         ),
         (10_000, (Verdict::Refused, 0))
     );
-    rig.limiter.release_waiters();
+    rig.limiter.waiters.release();
     assert_eq!(waits.join_all().await, [(Verdict::Refused, 1); 10_000]);
-    assert_eq!(rig.limiter.waiters(), 0);
+    assert_eq!(rig.limiter.waiters.len(), 0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -10,11 +10,11 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use self::queue::{Queues, Ticket};
-use super::plan::{Plan, Purpose};
+use super::plan::Purpose;
 use super::{Call, Decision, Error, LimitStatus, Limiter, Verdict};
 use crate::algorithm::Limit;
 use crate::memory_limit::MemoryLimit;
-use crate::store::{self, CounterKey, Role};
+use crate::store::{self, Check, CounterKey, Reading, Role};
 use crate::time::Micros;
 
 const MAX_WAIT: Duration = Duration::from_secs(600);
@@ -43,56 +43,45 @@ impl Waiters {
     }
 
     /// Lets the next call that waits for this counter ask at once.
-    pub fn note_freed_slot(&self, status: &LimitStatus) {
-        self.queues.note_room(status);
+    pub fn note_freed_slot(&self, check: &Check, reading: &Reading) {
+        self.queues.note_room(check, reading);
+    }
+
+    pub fn len(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// Refuses every call that is held, now and from now on, so that the process can end.
+    pub fn release(&self) {
+        self.released.cancel();
     }
 }
 
 /// A call that has been told no, at least for now.
-struct Refusal {
+struct NotYet {
     decision: Decision,
     /// When the store was asked.
     asked: Instant,
 }
 
-impl Limiter {
-    /// Like [`Limiter::decide`], but a call that will fit within `max_wait` is held until it does.
-    pub async fn decide_within(
-        &self,
-        call: &Call<'_>,
-        max_wait: Duration,
-        deadline: Option<Instant>,
-    ) -> Result<Decision, Error> {
-        if max_wait.is_zero() {
-            return self.decide(call, deadline).await;
-        }
-        // The last attempt needs time to reach the store.
-        let now = Instant::now();
-        let left = deadline.map_or(Duration::MAX, |deadline| deadline - now);
-        let until = now
-            + max_wait
-                .min(MAX_WAIT)
-                .min(left - (left / 4).min(store::DEFAULT_TIMEOUT));
-        let mut decided = Box::pin(self.hold(call, until, deadline)).await;
-        if let Ok(decision) = &mut decided
-            && !decision.follow_ups.is_empty()
-        {
-            Box::pin(self.follow_up(decision, deadline)).await;
-        }
-        self.record(call, &decided, None);
-        decided
-    }
+/// A call that may wait, and the limiter that decides it.
+pub struct Waiting<'a> {
+    pub limiter: &'a Limiter,
+    pub waiters: &'a Waiters,
+}
 
-    pub fn waiters(&self) -> usize {
-        self.waiters.queues.len()
-    }
+/// Until when a call may be held. Its last attempt needs time to reach the store.
+pub fn hold_until(max_wait: Duration, deadline: Option<Instant>) -> Instant {
+    let now = Instant::now();
+    let left = deadline.map_or(Duration::MAX, |deadline| deadline - now);
+    now + max_wait
+        .min(MAX_WAIT)
+        .min(left - (left / 4).min(store::DEFAULT_TIMEOUT))
+}
 
-    /// Refuses every call that is held, now and from now on, so that the process can end.
-    pub fn release_waiters(&self) {
-        self.waiters.released.cancel();
-    }
-
-    async fn hold(
+impl Waiting<'_> {
+    /// Asks again and again until the call fits, or until it cannot fit in time.
+    pub async fn hold(
         &self,
         call: &Call<'_>,
         until: Instant,
@@ -123,7 +112,7 @@ impl Limiter {
             let asked = Instant::now();
             let decision = tokio::select! {
                 biased;
-                decided = self.ask(call, Purpose::Attempt, None) => decided?,
+                decided = self.limiter.ask(call, Purpose::Attempt, None) => decided?,
                 () = sleep_until(deadline.unwrap_or(until + MAX_WAIT)) => return Ok(refusal.into_answer()),
             };
             drop(permit);
@@ -141,7 +130,7 @@ impl Limiter {
                 };
                 ticket = moved;
             }
-            refusal = Refusal { decision, asked };
+            refusal = NotYet { decision, asked };
         }
     }
 
@@ -154,11 +143,11 @@ impl Limiter {
     ) -> Result<Arrival<'_>, Error> {
         if let Some(key) = self.queue_ahead_of(call)? {
             let asked = Instant::now();
-            let preview = self.ask(call, Purpose::Preview, deadline).await?;
+            let preview = self.limiter.ask(call, Purpose::Preview, deadline).await?;
             if !preview.verdict.allows() {
                 return Ok(self.enqueue(
                     call,
-                    Refusal {
+                    NotYet {
                         decision: preview,
                         asked,
                     },
@@ -169,22 +158,22 @@ impl Limiter {
             // this call takes it anyway, as one without `max_wait` would.
             if let Some(decision) = self.waiters.queues.refuse_behind_queue(&preview, key)
                 && let queued @ Arrival::Queued(..) =
-                    self.enqueue(call, Refusal { decision, asked }, until)
+                    self.enqueue(call, NotYet { decision, asked }, until)
             {
                 return Ok(queued);
             }
         }
         let asked = Instant::now();
-        let decision = self.ask(call, Purpose::Attempt, deadline).await?;
-        Ok(self.enqueue(call, Refusal { decision, asked }, until))
+        let decision = self.limiter.ask(call, Purpose::Attempt, deadline).await?;
+        Ok(self.enqueue(call, NotYet { decision, asked }, until))
     }
 
     /// A counter that this call must have room in, and on which a call that costs no more is waiting.
     fn queue_ahead_of(&self, call: &Call<'_>) -> Result<Option<CounterKey>, Error> {
-        if self.waiters() == 0 {
+        if self.waiters.len() == 0 {
             return Ok(None);
         }
-        let plan = Plan::new(self, call, Purpose::Attempt)?;
+        let plan = self.limiter.plan(call, Purpose::Attempt)?;
         let mut checks = plan.limits.iter().map(|limit| &limit.check);
         let behind = checks.find(|check| {
             check.role == Role::Enforced
@@ -196,7 +185,7 @@ impl Limiter {
     fn enqueue(
         &self,
         call: &Call<'_>,
-        Refusal { decision, asked }: Refusal,
+        NotYet { decision, asked }: NotYet,
         until: Instant,
     ) -> Arrival<'_> {
         let Some(status) = limit_to_wait_for(&decision) else {
@@ -219,7 +208,7 @@ impl Limiter {
         };
         let decision = behind_queue.unwrap_or(decision);
         match ticket {
-            Some(ticket) => Arrival::Queued(Refusal { decision, asked }, ticket),
+            Some(ticket) => Arrival::Queued(NotYet { decision, asked }, ticket),
             None => Arrival::Decided(decision),
         }
     }
@@ -227,10 +216,10 @@ impl Limiter {
 
 enum Arrival<'a> {
     Decided(Decision),
-    Queued(Refusal, Ticket<'a>),
+    Queued(NotYet, Ticket<'a>),
 }
 
-impl Refusal {
+impl NotYet {
     /// The refusal as it stands now, without asking the store again.
     fn into_answer(self) -> Decision {
         let age = self.asked.elapsed().as_micros() as Micros;

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::algorithm::{Limit, Room};
 use crate::limiter::{Decision, LimitStatus};
-use crate::store::CounterKey;
+use crate::store::{Check, CounterKey, Reading};
 
 const MAX_WAITERS: usize = 10_000;
 /// Waiters that hold more than this share half of the memory for waiting, so that small ones keep the rest.
@@ -111,10 +111,10 @@ impl Queues {
     }
 
     /// Takes in a reading that a call from outside the queue got.
-    pub fn note_room(&self, status: &LimitStatus) {
+    pub fn note_room(&self, check: &Check, reading: &Reading) {
         let mut all = self.all.lock();
-        if let Some(queue) = all.by_counter.get_mut(&status.matched.check.key) {
-            queue.latest = Observation::of(status, Instant::now());
+        if let Some(queue) = all.by_counter.get_mut(&check.key) {
+            queue.latest = Observation::of_reading(check, reading, Instant::now());
             queue.wake_next();
         }
     }
@@ -159,18 +159,21 @@ impl Queues {
 
 impl Observation {
     fn of(status: &LimitStatus, asked: Instant) -> Self {
-        let (reading, check) = (&status.reading, &status.matched.check);
+        let mut observation = Self::of_reading(&status.matched.check, &status.reading, asked);
+        if status.is_locked {
+            observation.room.used = observation.room.used.max(status.reading.ceiling);
+        }
+        observation
+    }
+
+    fn of_reading(check: &Check, reading: &Reading, asked: Instant) -> Self {
         Self {
             limit: Limit {
                 capacity: reading.capacity,
                 ..check.limit.clone()
             },
             room: Room {
-                used: if status.is_locked {
-                    reading.after.max(reading.capacity.into())
-                } else {
-                    reading.after
-                },
+                used: reading.after,
                 reset: reading.reset,
                 refused_hits: reading.over.then_some(check.hits),
             },

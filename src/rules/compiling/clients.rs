@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ahash::AHashMap;
+use ahash::{AHashMap, AHashSet};
 
 use crate::algorithm::Algorithm;
 use crate::rules::diagnosing::problem::Diagnostics;
@@ -10,7 +10,7 @@ use crate::rules::diagnosing::suggest;
 use crate::rules::reading::limit::LimitSpec;
 use crate::rules::reading::spec::{DomainSpec, RuleSpec};
 use crate::rules::spelling::Spelling;
-use crate::rules::{ClientSettings, GateSource, Selector};
+use crate::rules::{ClientSettings, GateSource, NamedLimit, Selector};
 
 pub fn check(domain: &DomainSpec, envoy_keys: bool, diagnostics: &mut Diagnostics) {
     let settings = &domain.settings;
@@ -20,11 +20,22 @@ pub fn check(domain: &DomainSpec, envoy_keys: bool, diagnostics: &mut Diagnostic
             "use Headgate's key format",
         ));
     }
+    let names: AHashSet<_> = limits_of(domain)
+        .filter_map(|limit| limit.name.as_ref())
+        .collect();
     for limit in limits_of(domain) {
         if envoy_keys && limit.options.ledger.is_some() {
             diagnostics.warn(limit.at.diagnostic(
                 "with `ledger`, this limit is counted under Headgate's keys, so a count under the reference's is not carried over",
                 "turn `ledger` on at the start of a period",
+            ));
+        }
+        if let Some(former) = &limit.options.renamed_from
+            && names.contains(former)
+        {
+            diagnostics.error(limit.at.diagnostic(
+                format!("this limit is `renamed_from` `{former}`, but a limit still has that name"),
+                "remove one of them",
             ));
         }
         if settings.gate.is_some() && limit.algorithm() == Algorithm::InFlight {
@@ -57,9 +68,9 @@ fn check_plans(domain: &DomainSpec, diagnostics: &mut Diagnostics) {
         ));
     }
     let named = named_limits(domain);
-    for (plan, sizes) in &settings.plans {
-        for size in sizes {
-            let Some(&algorithm) = named.get(&*size.limit) else {
+    for (plan, spec) in &settings.plans {
+        for size in &spec.sizes {
+            let Some(&limit) = named.get(&*size.limit) else {
                 let message = format!(
                     "the plan `{plan}` sizes `{}`, but no limit of the domain has that name",
                     size.limit
@@ -75,7 +86,7 @@ fn check_plans(domain: &DomainSpec, diagnostics: &mut Diagnostics) {
                 diagnostics.warn(size.at.diagnostic(message, fix));
                 continue;
             };
-            if let Err(message) = size.size.check(algorithm) {
+            if let Err(message) = size.allowance.check(limit) {
                 diagnostics.error(
                     size.at
                         .diagnostic(message, "give a smaller size, or use another algorithm"),
@@ -88,14 +99,22 @@ fn check_plans(domain: &DomainSpec, diagnostics: &mut Diagnostics) {
 /// The ledgers are added as their rules are compiled.
 pub fn compile(domain: &DomainSpec) -> ClientSettings {
     let settings = &domain.settings;
-    let plans = settings.plans.iter().map(|(name, sizes)| {
-        let sizes = sizes.iter().map(|size| (size.limit.clone(), size.size));
+    let plans = settings.plans.iter().map(|(name, spec)| {
+        let sizes = spec
+            .sizes
+            .iter()
+            .map(|size| (size.limit.clone(), size.allowance));
         (name.clone(), sizes.collect())
     });
+    let renamed = settings
+        .plans
+        .iter()
+        .filter_map(|(name, spec)| Some((spec.renamed_from.clone()?, name.clone())));
     ClientSettings {
         client_keys: settings.client_keys.clone(),
         secret_keys: settings.secret_keys.clone(),
         plans: plans.collect(),
+        renamed_plans: renamed.collect(),
         named_limits: if settings.client_keys.is_empty() {
             AHashMap::new()
         } else {
@@ -145,14 +164,21 @@ fn limits_of(domain: &DomainSpec) -> impl Iterator<Item = &LimitSpec> {
     rules.flat_map(|rule| &rule.limits)
 }
 
-fn named_limits(domain: &DomainSpec) -> AHashMap<Arc<str>, Algorithm> {
+fn named_limits(domain: &DomainSpec) -> AHashMap<Arc<str>, NamedLimit> {
     let mut named = AHashMap::new();
     for limit in limits_of(domain) {
-        let Some(name) = &limit.name else { continue };
-        let algorithm = limit.algorithm();
-        let known = named.entry(name.clone()).or_insert(algorithm);
-        if algorithm.max_size() < known.max_size() || algorithm == Algorithm::SlidingLog {
-            *known = algorithm;
+        let (algorithm, is_quota) = (limit.algorithm(), limit.options.ledger.is_some());
+        for name in limit.name.iter().chain(&limit.options.renamed_from) {
+            let known = named.entry(name.clone()).or_insert(NamedLimit {
+                algorithm,
+                is_quota,
+            });
+            known.is_quota |= is_quota;
+            if algorithm.max_size() < known.algorithm.max_size()
+                || algorithm == Algorithm::SlidingLog
+            {
+                known.algorithm = algorithm;
+            }
         }
     }
     named

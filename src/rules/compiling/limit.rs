@@ -7,7 +7,7 @@ use crate::algorithm::{
 };
 use crate::rules::diagnosing::problem::Diagnostic;
 use crate::rules::reading::limit::LimitSpec;
-use crate::rules::{Charging, RuleLimit, Unit};
+use crate::rules::{Allowance, Charging, NamedLimit, RuleLimit, Size, Unit};
 
 /// Compiles the limits of one rule, or returns every error in them. `uses_limit_list` says that
 /// they were written under `rate_limits`. What depends on the rule or its domain is left to `tree`.
@@ -77,6 +77,19 @@ fn compile_one(spec: &LimitSpec, uses_limit_list: bool) -> Result<RuleLimit, Dia
         let message = format!("a sliding log allows at most {MAX_LOG_LIMIT} requests a window");
         return Err(at.diagnostic(message, "use `sliding_window` or `token_bucket`"));
     }
+    let allowance = Allowance {
+        size: Some(Size::Hits(rate)),
+        overage: options.overage,
+    };
+    if let Err(message) = allowance.check(NamedLimit {
+        algorithm,
+        is_quota: options.ledger.is_some(),
+    }) {
+        return Err(at.diagnostic(
+            message,
+            "lower the number, or use a fixed window with `ledger`",
+        ));
+    }
     let fixed = algorithm == Algorithm::FixedWindow;
     let mut alignment = if options.aligns_to_first_call {
         Alignment::FirstCall
@@ -100,16 +113,18 @@ fn compile_one(spec: &LimitSpec, uses_limit_list: bool) -> Result<RuleLimit, Dia
     let default_charge = if fixed && !uses_limit_list && !counts_allowed_calls {
         Charging::AsTheReference
     } else {
-        Charging::IfAllowed
+        Charging::Unstated
     };
     Ok(RuleLimit {
         name: spec.name.clone(),
         limit: Limit {
             capacity,
             alignment,
+            overage: options.overage.map_or(0, Size::as_overage),
             ..Limit::new(algorithm, rate, window)
         },
         ledger: None,
+        renamed_from: options.renamed_from.clone(),
         lockout: options.lockout,
         dry_run: options.dry_run == Some(true),
         unit,
@@ -127,6 +142,10 @@ fn check_fields_of_algorithm(spec: &LimitSpec) -> Result<(), Diagnostic> {
             ("unit_multiplier", options.unit_multiplier.is_some()),
             ("hits_multiplier", options.hits_multiplier.is_some()),
             ("lockout", options.lockout.is_some()),
+            (
+                "charge: reported",
+                options.charge == Some(Charging::Reported),
+            ),
             ("charge: always", options.charge == Some(Charging::Always)),
         ];
         if let Some((name, _)) = is_set.iter().find(|(_, is_set)| *is_set) {
@@ -160,7 +179,7 @@ fn check_fields_of_algorithm(spec: &LimitSpec) -> Result<(), Diagnostic> {
     if options.ledger.is_some() && options.charge == Some(Charging::Always) {
         return error(
             "a ledger counts allowed calls, so its limit cannot have `charge: always`",
-            "remove `charge`",
+            "remove `charge`, or use `charge: reported` if costs are reported afterwards",
         );
     }
     Ok(())

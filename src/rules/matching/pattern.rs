@@ -16,6 +16,10 @@ pub struct Wildcard {
 }
 
 impl Wildcard {
+    pub fn matches_everything(&self) -> bool {
+        self.pieces.len() > 1 && self.pieces.iter().all(|piece| piece.is_empty())
+    }
+
     pub fn new(pattern: &str) -> Self {
         Self {
             pieces: pattern

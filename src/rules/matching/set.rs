@@ -97,6 +97,13 @@ impl RuleSet {
         !matches!(self.rules[rule].effect, Effect::Nothing) || self.children[rule].is_none()
     }
 
+    /// Whether any domain has records or a ledger, which must outlive a restart.
+    pub(crate) fn keeps_state(&self) -> bool {
+        self.domains().any(|domain| {
+            !domain.clients.client_keys.is_empty() || !domain.clients.ledgers.is_empty()
+        })
+    }
+
     pub(crate) fn domain_count(&self) -> usize {
         self.domains.len()
     }

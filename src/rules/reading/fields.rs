@@ -1,6 +1,6 @@
 //! Every field of rule files and overlays. The reader, its suggestions and the JSON Schema follow this table.
 
-use crate::algorithm::Algorithm;
+use crate::algorithm::{Algorithm, MAX_AMOUNT};
 use crate::policy::FailurePolicy;
 use crate::rules::Unit;
 
@@ -56,12 +56,14 @@ pub enum FieldType {
     Text,
     Flag,
     /// A whole number from the first to the second.
-    Count(u32, u32),
+    Count(u64, u64),
+    /// A whole number up to 10^12, or `unlimited`.
+    Amount,
     /// One of these words, in any letter case.
     Choice(fn() -> Vec<&'static str>),
     TextList,
     /// A list of whole numbers, each from the first to the second.
-    CountList(u32, u32),
+    CountList(u64, u64),
     FreeMapping,
     /// A mapping from plans' names to mappings from limits' names to sizes.
     Plans,
@@ -116,7 +118,8 @@ static FIELDS: &[Field] = {
     const UNITS: FieldType = Choice(|| Unit::ALL.map(Unit::name).into());
     const ALGORITHMS: FieldType = Choice(|| Algorithm::ALL.map(Algorithm::name).into());
     const POLICIES: FieldType = Choice(|| FailurePolicy::ALL.map(FailurePolicy::name).into());
-    const CHARGES: FieldType = Choice(|| vec!["always", "if_allowed"]);
+    const CHARGES: FieldType = Choice(|| vec!["always", "if_allowed", "reported"]);
+    const MAX_32_BITS: u64 = u32::MAX as u64;
     const LIMITS: &[Section] = &[Limit, OverlayLimit];
     &[
         required("domain", &[File], Text, "The name that callers send to choose these rules."),
@@ -139,24 +142,26 @@ static FIELDS: &[Field] = {
         optional("ipv6_prefix", &[Rule, Gate, OverlayEntry], Count(1, 128), "Count IPv6 clients by the network of this length."),
         optional("metadata", &[Rule], FreeMapping, "Returned to Envoy as dynamic metadata."),
 
-        optional("requests_per_unit", &[Limit], Count(0, u32::MAX), "The hits allowed in a window. 0 if absent."),
+        optional("requests_per_unit", &[Limit], Count(0, MAX_AMOUNT), "The hits allowed in a window. 0 if absent."),
         optional("unit", &[Limit], UNITS, "The window."),
         optional("unlimited", &[Limit], Flag, "Allow everything and count nothing."),
         optional("name", &[Limit], Text, "Reported in responses, and used by replaces."),
         optional("replaces", &[Limit], List(Replaced), "Limits that give way when this rule matches in the same call."),
         required("name", &[Replaced], Text, "The name of the limit that gives way."),
         optional("algorithm", LIMITS, ALGORITHMS, "How to count. fixed_window if absent."),
-        optional("unit_multiplier", LIMITS, Count(1, u32::MAX), "The window is this many units."),
-        optional("burst", LIMITS, Count(1, u32::MAX), "The capacity of a token bucket. requests_per_unit if absent."),
-        optional("hits_multiplier", LIMITS, Count(1, u32::MAX), "What one hit costs against this limit. 1 if absent."),
+        optional("unit_multiplier", LIMITS, Count(1, MAX_32_BITS), "The window is this many units."),
+        optional("burst", LIMITS, Count(1, MAX_32_BITS), "The capacity of a token bucket. requests_per_unit if absent."),
+        optional("hits_multiplier", LIMITS, Count(1, MAX_32_BITS), "What one hit costs against this limit. 1 if absent."),
         optional("calendar", LIMITS, Text, "An IANA time zone whose days, weeks, months or years a fixed window follows."),
-        optional("charge", LIMITS, CHARGES, "Whether the hits of a refused call count."),
+        optional("charge", LIMITS, CHARGES, "Whether the hits of a refused call count. reported: each cost is usage that has already happened."),
 
-        optional("max", LIMITS, Count(0, u32::MAX), "For in_flight: how many calls may be under way at once."),
+        optional("max", LIMITS, Count(0, MAX_32_BITS), "For in_flight: how many calls may be under way at once."),
         optional("align", LIMITS, Choice(|| vec!["first_call"]), "A fixed window opens at the client's first call."),
         optional("lockout", LIMITS, Text, "How long a client that has spent this limit stays refused, such as 1h."),
         optional("dry_run", LIMITS, Flag, "Count and report this one limit, but never refuse."),
         optional("ledger", LIMITS, One(Ledger), "Keep each client's count under its name, for /v1/ledger."),
+        optional("overage", LIMITS, Amount, "The hits that a quota allows beyond its size and the client's credit. 0 if absent."),
+        optional("renamed_from", LIMITS, Text, "The limit's earlier name, whose ledger, sizes, grants and credit it takes over."),
         optional("keep", &[Ledger], Count(0, 60), "How many earlier periods to keep. 1 if absent."),
         optional("log_at", &[Ledger], CountList(1, 1000), "The percentages of the size at which a client's count is logged."),
         optional("reservation_timeout", &[Rule, OverlayEntry], Text, "When a reservation ends if it is not settled. 5m if absent."),

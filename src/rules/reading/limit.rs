@@ -8,27 +8,29 @@ use crate::algorithm::Algorithm;
 use crate::rules::diagnosing::problem::{Diagnostic, Diagnostics, Location};
 use crate::rules::diagnosing::suggest;
 use crate::rules::reading::fields::Section;
-use crate::rules::reading::reader::Fields;
-use crate::rules::{Charging, Unit};
+use crate::rules::reading::reader::{Fields, amount};
+use crate::rules::{Charging, Size, Unit};
 use crate::time::Micros;
 
 /// From this many calls a window, the estimate of a sliding window is within a tenth of the rate.
-const FAIR_SLIDING_WINDOW: u32 = 10;
+const FAIR_SLIDING_WINDOW: u64 = 10;
 
 /// The fields of a limit that the reference lacks, and that an overlay can set.
 #[derive(Clone, Default, PartialEq)]
 pub struct LimitOptions {
     pub algorithm: Option<Algorithm>,
     pub unit_multiplier: Option<u32>,
-    pub burst: Option<u32>,
+    pub burst: Option<u64>,
     pub hits_multiplier: Option<u32>,
     pub calendar: Option<TimeZone>,
     pub charge: Option<Charging>,
-    pub max: Option<u32>,
+    pub max: Option<u64>,
     pub aligns_to_first_call: bool,
     pub lockout: Option<Micros>,
     pub dry_run: Option<bool>,
     pub ledger: Option<LedgerSpec>,
+    pub overage: Option<Size>,
+    pub renamed_from: Option<Arc<str>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -44,7 +46,7 @@ impl LedgerSpec {
         log_at.sort_unstable();
         log_at.dedup();
         Some(Self {
-            keep: fields.count("keep").unwrap_or(1) as u8,
+            keep: fields.count("keep").unwrap_or(1),
             log_at: log_at.into(),
         })
     }
@@ -53,8 +55,10 @@ impl LedgerSpec {
 impl LimitOptions {
     pub fn read(fields: &Fields, diagnostics: &mut Diagnostics) -> Option<Self> {
         let algorithm = diagnostics.ok_or_report(fields.choice("algorithm", &Algorithm::ALL));
-        let charge = diagnostics
-            .ok_or_report(fields.choice("charge", &[Charging::Always, Charging::IfAllowed]));
+        let charge = diagnostics.ok_or_report(fields.choice(
+            "charge",
+            &[Charging::Always, Charging::IfAllowed, Charging::Reported],
+        ));
         let calendar = fields
             .text("calendar")
             .map(|name| zone(name, fields.location("calendar")));
@@ -62,6 +66,8 @@ impl LimitOptions {
         let lockout = diagnostics.ok_or_report(fields.duration("lockout"));
         Some(Self {
             ledger: LedgerSpec::read(fields, diagnostics),
+            overage: fields.node("overage").and_then(amount),
+            renamed_from: fields.text("renamed_from").map(Arc::from),
             calendar: diagnostics.ok_or_report(calendar.transpose())?,
             algorithm: algorithm?,
             unit_multiplier: fields.count("unit_multiplier"),
@@ -92,6 +98,11 @@ impl LimitOptions {
             aligns_to_first_call: self.aligns_to_first_call || base.aligns_to_first_call,
             lockout: self.lockout.or(base.lockout),
             dry_run: self.dry_run.or(base.dry_run),
+            overage: self.overage.or(base.overage),
+            renamed_from: self
+                .renamed_from
+                .clone()
+                .or_else(|| base.renamed_from.clone()),
             ledger: self.ledger.clone().or_else(|| base.ledger.clone()),
         }
     }
@@ -116,7 +127,7 @@ fn zone(name: &str, at: Location) -> Result<TimeZone, Diagnostic> {
 pub struct LimitSpec {
     pub at: Location,
     pub name: Option<Arc<str>>,
-    pub rate: u32,
+    pub rate: u64,
     pub unit: Unit,
     pub options: LimitOptions,
 }
@@ -188,7 +199,7 @@ impl LimitSpec {
 
     /// A sliding window rounds its estimate up, which can cost a steady client one call of each window.
     pub fn is_small_sliding_window(&self) -> bool {
-        let calls = self.rate / self.options.hits_multiplier.unwrap_or(1);
+        let calls = self.rate / u64::from(self.options.hits_multiplier.unwrap_or(1));
         self.options.algorithm == Some(Algorithm::SlidingWindow)
             && (1..FAIR_SLIDING_WINDOW).contains(&calls)
     }
@@ -197,7 +208,7 @@ impl LimitSpec {
     pub fn is_smaller_than_one_hit(&self) -> bool {
         let capacity = self.options.burst.unwrap_or(self.rate);
         let hit_cost = self.options.hits_multiplier.unwrap_or(1);
-        capacity > 0 && capacity < hit_cost
+        capacity > 0 && capacity < hit_cost.into()
     }
 }
 
@@ -220,7 +231,7 @@ pub fn check_unlimited(fields: &Fields, diagnostics: &mut Diagnostics) {
         ));
     }
     if fields
-        .count("requests_per_unit")
+        .count::<u64>("requests_per_unit")
         .is_some_and(|rate| rate > 0)
     {
         let message = "`requests_per_unit` is ignored, because the rule is unlimited";

@@ -3,7 +3,8 @@
 use jiff::{Span, SpanRelativeTo};
 use smallvec::SmallVec;
 
-use crate::algorithm::MAX_WINDOW;
+use crate::algorithm::{MAX_AMOUNT, MAX_WINDOW};
+use crate::rules::Size;
 use crate::rules::diagnosing::problem::{Diagnostic, Diagnostics, Location};
 use crate::rules::diagnosing::suggest;
 use crate::rules::reading::fields::{Field, FieldType, Section};
@@ -104,12 +105,15 @@ impl<'n> Fields<'n> {
         self.node(name).and_then(YamlNode::scalar_value) == Some(ScalarValue::Flag(true))
     }
 
-    pub fn count(&self, name: &str) -> Option<u32> {
-        self.node(name).and_then(count)
+    pub fn count<T: TryFrom<u64>>(&self, name: &str) -> Option<T> {
+        self.node(name).and_then(count)?.try_into().ok()
     }
 
     pub fn counts(&self, name: &str) -> Vec<u32> {
-        self.list(name).iter().filter_map(count).collect()
+        self.list(name)
+            .iter()
+            .filter_map(|item| count(item)?.try_into().ok())
+            .collect()
     }
 
     /// Reads a length of time such as `90s` or `1h 30m`.
@@ -133,7 +137,7 @@ impl<'n> Fields<'n> {
     }
 
     pub fn ipv6_prefix(&self) -> Option<u8> {
-        self.count("ipv6_prefix")?.try_into().ok()
+        self.count("ipv6_prefix")
     }
 
     pub fn list(&self, name: &str) -> &'n [YamlNode<'n>] {
@@ -163,7 +167,18 @@ impl<'n> Fields<'n> {
     }
 }
 
-pub fn count(node: &YamlNode) -> Option<u32> {
+/// A whole number up to 10^12, or `unlimited`.
+pub fn amount(node: &YamlNode) -> Option<Size> {
+    match count(node) {
+        Some(hits) => (hits <= MAX_AMOUNT).then_some(Size::Hits(hits)),
+        None => node
+            .text()
+            .eq_ignore_ascii_case("unlimited")
+            .then_some(Size::Unlimited),
+    }
+}
+
+pub fn count(node: &YamlNode) -> Option<u64> {
     if let Some(ScalarValue::Integer(number)) = node.scalar_value() {
         number.try_into().ok()
     } else {
@@ -199,6 +214,11 @@ fn check_type(field: &Field, at: Location, value: &YamlNode) -> Result<(), Diagn
         {
             return Ok(());
         }
+        (FieldType::Amount, _) if amount(value).is_some() => return Ok(()),
+        (FieldType::Amount, _) => (
+            format!("a whole number from 0 to {MAX_AMOUNT}, or `unlimited`"),
+            unquote("write one of those"),
+        ),
         (FieldType::TextList, NodeContent::List(items))
             if items.iter().all(|item| !item.text().is_empty()) =>
         {

@@ -62,10 +62,12 @@ fn property(field: &Field, definitions: &mut Map<String, Value>) -> Value {
             json!({"type": "integer", "minimum": least, "maximum": most}),
         )],
         FieldType::Plans => {
-            let size = json!({"anyOf": [{"type": "integer", "minimum": 0, "maximum": u32::MAX}, {"const": "unlimited"}]});
-            let plan = json!({"type": ["object", "null"], "additionalProperties": size});
+            let with_overage = json!({"type": "object", "properties": {"size": amount(), "overage": amount()}, "additionalProperties": false});
+            let size = json!({"anyOf": [amount(), with_overage]});
+            let plan = json!({"type": ["object", "null"], "properties": {"renamed_from": {"type": "string"}}, "additionalProperties": size});
             vec![json!({"type": "object", "additionalProperties": plan})]
         }
+        FieldType::Amount => vec![amount()],
         FieldType::FreeMapping => vec![json!({"type": "object"})],
         FieldType::One(section) => vec![reference(section, definitions)],
         FieldType::List(section) => vec![array(reference(section, definitions))],
@@ -75,6 +77,10 @@ fn property(field: &Field, definitions: &mut Map<String, Value>) -> Value {
         forms.push(json!({"type": "null"}));
     }
     json!({"description": field.help, "anyOf": forms})
+}
+
+fn amount() -> Value {
+    json!({"anyOf": [{"type": "integer", "minimum": 0, "maximum": crate::algorithm::MAX_AMOUNT}, {"const": "unlimited"}]})
 }
 
 /// Builds a pattern that matches `words` in any letter case, since JSON Schema has no flag for

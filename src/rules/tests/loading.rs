@@ -32,11 +32,15 @@ fn bad_limits_name_their_cause() {
         ("unit: day, requests_per_unit: '5'", "remove the quotes"),
         (
             "unit: day, requests_per_unit: -1",
-            "a whole number from 0 to 4294967295, not the number -1",
+            "a whole number from 0 to 1000000000000, not the number -1",
         ),
         (
-            "unit: day, requests_per_unit: 4294967296",
-            "not the number 4294967296",
+            "unit: day, requests_per_unit: 1000000000001",
+            "not the number 1000000000001",
+        ),
+        (
+            "unit: day, requests_per_unit: 4294967296, algorithm: token_bucket",
+            "may be at most 4294967295",
         ),
         (
             "unit: day, requests_per_unit: 1e+06",
@@ -356,7 +360,7 @@ fn new_fields_reach_the_rule() {
             Charging::AsTheReference,
             true,
         ),
-        ("1 per day, fixed_window", Charging::IfAllowed, true),
+        ("1 per day, fixed_window", Charging::Unstated, true),
         (
             "n: 5 per 15 minutes, token_bucket, burst 9, a hit costs 2, charge always",
             Charging::Always,

@@ -54,7 +54,7 @@ fn entries_apply_in_order_to_the_rules_they_choose() {
     );
     assert_eq!(
         loaded.rules.rules()[2].limits()[0].charge,
-        Charging::IfAllowed
+        Charging::Unstated
     );
     assert_eq!(
         warnings(&loaded),

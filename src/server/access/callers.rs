@@ -72,6 +72,10 @@ impl Caller {
         self.verbs.contains(&verb)
     }
 
+    pub fn has_every_domain(&self) -> bool {
+        self.domains.iter().any(Wildcard::matches_everything)
+    }
+
     pub fn has_domain(&self, domain: &[u8]) -> bool {
         self.domains.iter().any(|pattern| pattern.matches(domain))
     }

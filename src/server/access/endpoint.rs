@@ -37,6 +37,9 @@ const ROUTES: &[(&str, Requirement)] = &[
     ("/v1/clients/list", VerbOrAdminToken(Read)),
     ("/v1/clients/grant", VerbOrAdminToken(Manage)),
     ("/v1/ledger", VerbOrAdminToken(Read)),
+    ("/v1/clients/credit", VerbOrAdminToken(Manage)),
+    ("/v1/clients/erase", VerbOrAdminToken(Manage)),
+    ("/v1/events", VerbOrAdminToken(Read)),
     ("/metrics", Needs(Read)),
     ("/healthcheck", Open),
     ("/livez", Open),
@@ -71,12 +74,17 @@ impl Endpoint {
                 Needs(Check)
             }
             Method::Usage => Needs(Read),
-            Method::Why | Method::GetClient | Method::ListClients | Method::Ledger => {
-                VerbOrAdminToken(Read)
-            }
-            Method::Reset | Method::SetClients | Method::DeleteClient | Method::Grant => {
-                VerbOrAdminToken(Manage)
-            }
+            Method::Why
+            | Method::GetClient
+            | Method::ListClients
+            | Method::Ledger
+            | Method::Events => VerbOrAdminToken(Read),
+            Method::Reset
+            | Method::SetClients
+            | Method::DeleteClient
+            | Method::Grant
+            | Method::Credit
+            | Method::Erase => VerbOrAdminToken(Manage),
         };
         Self {
             name: method.full_name(),

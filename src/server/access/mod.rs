@@ -60,6 +60,26 @@ impl Permission {
         self.identity.is_some() || self.endpoint.requirement == Requirement::Open
     }
 
+    /// The caller's name, as events and the log give it.
+    pub fn caller(&self) -> &str {
+        self.identity
+            .as_ref()
+            .map_or("anonymous", |identity| &identity.caller.name)
+    }
+
+    /// Logs a `manage` call that has succeeded.
+    pub fn log_accepted(&self, domain: &str) {
+        let address = self.identity.as_ref().and_then(|identity| identity.address);
+        tracing::info!(target: "audit", caller = self.caller(), call = self.endpoint.name, domain = &*shown_domain(domain.as_bytes()), peer = address.map(tracing::field::display), "accepted a manage call");
+    }
+
+    /// Whether the caller's rights extend to every domain.
+    pub fn covers_all(&self) -> bool {
+        self.identity
+            .as_ref()
+            .is_none_or(|identity| identity.caller.has_every_domain())
+    }
+
     /// Whether the caller's rights extend to this domain.
     pub fn covers(&self, domain: &[u8]) -> bool {
         self.identity
@@ -146,7 +166,7 @@ impl Access {
         })
     }
 
-    /// Checks that the caller may touch what the request touches. A `manage` call that passes is logged.
+    /// Checks that the caller may touch what the request touches.
     pub fn check(&self, permission: &Permission, request: &impl Scoped) -> Result<(), Refusal> {
         let Permission {
             endpoint, identity, ..
@@ -170,16 +190,7 @@ impl Access {
                 .refusals
                 .record(*endpoint, Some(caller), address, refusal));
         }
-        if endpoint.requirement.verb() == Some(Verb::Manage) {
-            tracing::info!(
-                target: "audit",
-                caller = &*caller.name,
-                call = endpoint.name,
-                domain = &*shown_domain(domain),
-                peer = address.map(tracing::field::display),
-                "accepted a manage call"
-            );
-        }
+
         Ok(())
     }
 

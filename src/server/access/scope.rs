@@ -84,5 +84,7 @@ scoped_by_domain!(
     v1::ClientRequest,
     v1::ListClientsRequest,
     v1::GrantRequest,
-    v1::LedgerRequest
+    v1::LedgerRequest,
+    v1::CreditRequest,
+    v1::EventsRequest
 );

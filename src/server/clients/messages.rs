@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use crate::algorithm::MAX_AMOUNT;
 use crate::clients::{Change, ClientRef, Error, Grant, OwnSize, Record, Restored, end_of};
-use crate::rules::{ClientId, ClientSettings, Size};
+use crate::rules::{Allowance, ClientId, ClientSettings, Size};
 use crate::time::{parse_time, show_time};
 use crate::wire::headgate::v1 as wire;
 
@@ -38,10 +39,26 @@ pub fn change_of(given: wire::Client, settings: &ClientSettings) -> Result<Chang
     };
     let optional_time =
         |field: &str, text: Option<String>| text.map(|text| time(field, &text)).transpose();
-    let size = |field: &str, hits, is_unlimited| match (hits, is_unlimited) {
-        (Some(hits), false) => Ok(Size::Hits(hits)),
-        (None, true) => Ok(Size::Unlimited),
-        _ => Err(client.invalid(settings, field, "give either `size` or `unlimited: true`")),
+    let size = |field: &str, [size, overage]: [(Option<u64>, bool); 2]| {
+        let read = |given| match given {
+            (Some(hits), false) => Ok(Some(Size::Hits(hits))),
+            (None, is_unlimited) => Ok(is_unlimited.then_some(Size::Unlimited)),
+            (Some(_), true) => Err(client.invalid(
+                settings,
+                field,
+                "give either a number or unlimited, not both",
+            )),
+        };
+        // A larger overage would be stored as an unlimited one.
+        let overage = (overage.0.map(|hits| hits.min(MAX_AMOUNT + 1)), overage.1);
+        match (read(size)?, read(overage)?) {
+            (None, None) => Err(client.invalid(
+                settings,
+                field,
+                "give either `size` or `unlimited: true`, or an overage",
+            )),
+            (size, overage) => Ok(Allowance { size, overage }),
+        }
     };
 
     let mut sizes = Vec::new();
@@ -60,7 +77,13 @@ pub fn change_of(given: wire::Client, settings: &ClientSettings) -> Result<Chang
             }
             sizes.push(OwnSize::new(
                 limit.clone(),
-                size(&field, later.size, later.unlimited)?,
+                size(
+                    &field,
+                    [
+                        (later.size, later.unlimited),
+                        (later.overage, later.unlimited_overage),
+                    ],
+                )?,
                 Some(end),
             ));
         }
@@ -71,13 +94,25 @@ pub fn change_of(given: wire::Client, settings: &ClientSettings) -> Result<Chang
             }
             sizes.push(OwnSize::new(
                 limit.clone(),
-                size(&field, lasting.size, lasting.unlimited)?,
+                size(
+                    &field,
+                    [
+                        (lasting.size, lasting.unlimited),
+                        (lasting.overage, lasting.unlimited_overage),
+                    ],
+                )?,
                 None,
             ));
         }
         sizes.push(OwnSize::new(
             limit,
-            size(&field, own.size, own.unlimited)?,
+            size(
+                &field,
+                [
+                    (own.size, own.unlimited),
+                    (own.overage, own.unlimited_overage),
+                ],
+            )?,
             until,
         ));
     }
@@ -96,7 +131,17 @@ pub fn change_of(given: wire::Client, settings: &ClientSettings) -> Result<Chang
             remembered_until: time("grants.remembered_until", &grant.remembered_until)?,
             id: grant.id,
             limit: grant.limit,
-            hits: grant.hits,
+            hits: if grant.revoked {
+                0
+            } else {
+                grant.hits.min(MAX_AMOUNT)
+            },
+            revoked_hits: if grant.revoked {
+                grant.hits.min(MAX_AMOUNT)
+            } else {
+                0
+            },
+            made: 0,
         })
     };
     let restored = Restored {
@@ -113,6 +158,7 @@ pub fn change_of(given: wire::Client, settings: &ClientSettings) -> Result<Chang
         blocked: given.blocked,
         blocked_until: optional_time("blocked_until", given.blocked_until)?,
         billing_day: given.billing_day,
+        period_start: optional_time("period_start", given.period_start)?,
         note: given.note,
         clear: given.clear,
         restores: given.replace.then_some(restored),
@@ -130,6 +176,7 @@ pub fn shown_record(Record { id, name, terms }: Record) -> wire::Client {
         blocked: terms.blocked.then_some(true),
         blocked_until: terms.blocked_until.map(show_time),
         billing_day: terms.billing_day,
+        period_start: terms.period_start.map(show_time),
         note: terms.note.clone(),
         clear: Vec::new(),
         replace: false,
@@ -143,14 +190,32 @@ fn shown_sizes(sizes: &[OwnSize]) -> BTreeMap<String, wire::ClientSize> {
     sizes.sort_by_key(|size| end_of(size.until));
     let mut shown = BTreeMap::<_, wire::ClientSize>::new();
     for own in sizes {
-        let (size, unlimited, until) = (own.hits, own.hits.is_none(), own.until.map(show_time));
+        let Allowance { size, overage } = own.allowance();
+        let hits = |size| match size {
+            Some(Size::Hits(hits)) => Some(hits),
+            _ => None,
+        };
+        let (unlimited, unlimited_overage) = (
+            size == Some(Size::Unlimited),
+            overage == Some(Size::Unlimited),
+        );
+        let (size, overage, until) = (hits(size), hits(overage), own.until.map(show_time));
         match (shown.get_mut(&own.limit), until) {
             (Some(first), Some(until)) => first.then.push(wire::EndingSize {
                 size,
                 unlimited,
                 until,
+                overage,
+                unlimited_overage,
             }),
-            (Some(first), None) => first.afterwards = Some(wire::LastingSize { size, unlimited }),
+            (Some(first), None) => {
+                first.afterwards = Some(wire::LastingSize {
+                    size,
+                    unlimited,
+                    overage,
+                    unlimited_overage,
+                })
+            }
             (None, until) => {
                 shown.insert(
                     own.limit.clone(),
@@ -158,6 +223,8 @@ fn shown_sizes(sizes: &[OwnSize]) -> BTreeMap<String, wire::ClientSize> {
                         size,
                         unlimited,
                         until,
+                        overage,
+                        unlimited_overage,
                         ..Default::default()
                     },
                 );
@@ -171,7 +238,8 @@ pub fn shown_grant(grant: &Grant) -> wire::Grant {
     wire::Grant {
         id: grant.id.clone(),
         limit: grant.limit.clone(),
-        hits: grant.hits,
+        hits: grant.hits + grant.revoked_hits,
+        revoked: grant.revoked_hits > 0,
         until: show_time(grant.until),
         remembered_until: show_time(grant.remembered_until),
         scope: format!("{:016x}", grant.scope),

@@ -45,12 +45,12 @@ struct NearQuota {
     descriptor: String,
     limit: String,
     used: u64,
-    size: u32,
+    size: u64,
 }
 
 impl NearQuota {
     fn share(&self) -> f64 {
-        self.used as f64 / f64::from(self.size.max(1))
+        self.used as f64 / self.size.max(1) as f64
     }
 }
 
@@ -62,7 +62,7 @@ pub fn has_data(limiter: &Limiter) -> bool {
             .domains()
             .any(|domain| !domain.clients.ledgers.is_empty())
     });
-    has_ledger || limiter.history.is_some()
+    has_ledger || limiter.observers.history.is_some()
 }
 
 impl Fleet {
@@ -102,7 +102,7 @@ impl<T> LastLook<T> {
 }
 
 async fn most_refused(limiter: &Limiter) -> Option<Vec<ClientLog>> {
-    let history = limiter.history.as_ref()?;
+    let history = limiter.observers.history.as_ref()?;
     history
         .most_refused(&limiter.store, &limiter.active().ok()?.rules, MAX_ROWS)
         .await
@@ -135,19 +135,13 @@ async fn find_nearest(limiter: &Limiter, nearest: &mut Vec<NearQuota>) -> Result
     }
     for _ in 0..MAX_PAGES {
         let Some(query) = pending.pop() else { break };
-        let listing = limiter.ledger(&query).await?;
-        nearest.extend(listing.lines.into_iter().map(|line| {
-            NearQuota {
-                domain: query.domain.clone(),
-                descriptor: show_whole_descriptor(
-                    line.entries
-                        .iter()
-                        .map(|(key, value)| (&key[..], &value[..])),
-                ),
-                limit: query.limit.clone(),
-                used: line.period.used,
-                size: line.period.size,
-            }
+        let listing = limiter.admin("").ledger(&query).await?;
+        nearest.extend(listing.lines.into_iter().map(|line| NearQuota {
+            domain: query.domain.clone(),
+            descriptor: show_whole_descriptor(line.name.entries()),
+            limit: query.limit.clone(),
+            used: line.used,
+            size: line.size,
         }));
         nearest.sort_by(|one, other| other.share().total_cmp(&one.share()));
         nearest.truncate(MAX_ROWS);

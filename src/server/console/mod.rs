@@ -161,7 +161,7 @@ async fn explain(
             .collect();
         let domain = question.domain.as_bytes();
         if permission.may_see_clients() {
-            Ok(app.limiter.explain(&rules, domain, &entries))
+            Ok(app.admin(&permission).explain(&rules, domain, &entries))
         } else {
             Ok(rules.rules.explain(domain, &entries))
         }

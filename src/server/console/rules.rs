@@ -47,7 +47,7 @@ pub fn list(limiter: &Limiter, active: &ActiveRules, filter: &str) -> Listing {
         .iter()
         .filter(|rule| rules.is_terminal(rule.id))
         .filter(|rule| words.is_empty() || RowText::of(rules, rule).has_all(&words))
-        .map(|rule| (rule, limiter.calls_of(active, rule, now)))
+        .map(|rule| (rule, limiter.observers.calls_of(active, rule, now)))
         .collect();
     found.sort_by_key(|(_, calls)| {
         Reverse((calls.recent, calls.allowed + calls.refused + calls.shadowed))

@@ -75,7 +75,7 @@ fn store(app: &App, active: Option<&ActiveRules>) -> Value {
 
 /// Each client comes with the rule that it would meet now, which a reload may have changed.
 fn refused_clients(app: &App, permission: &Permission, rules: &RuleSet) -> Vec<Value> {
-    let samples = &app.limiter.samples;
+    let samples = &app.limiter.observers.samples;
     let mut clients = samples.refused_clients(MAX_CLIENTS, Instant::now());
     clients.retain(|client| permission.covers(&client.sample.domain));
     let rows = clients.into_iter().map(|client| {
@@ -95,7 +95,7 @@ fn refused_clients(app: &App, permission: &Permission, rules: &RuleSet) -> Vec<V
 
 /// Misses are explained by the rules in force now, so one that has been mended is gone.
 fn misses(app: &App, permission: &Permission, rules: &RuleSet) -> Vec<Value> {
-    let mut misses = app.limiter.samples.misses();
+    let mut misses = app.limiter.observers.samples.misses();
     misses.retain(|miss| permission.covers(&miss.sample.domain));
     let rows = misses.into_iter().filter_map(|miss| {
         let sample = &miss.sample;

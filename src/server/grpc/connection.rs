@@ -18,7 +18,7 @@ use super::{Method, Service};
 use crate::server::access::Peer;
 use crate::server::body::READ_TIMEOUT;
 use crate::server::connections::Link;
-use crate::server::http2::{Admission, HeaderRewriter, Repeats, Turns};
+use crate::server::http2::{Admission, Repeats, Turns};
 use crate::workers::Workers;
 
 const MAX_STREAMS: u32 = 4096;
@@ -45,7 +45,7 @@ struct Connection<'a, S> {
     /// The head of each call whose headers were replaced by a stand-in.
     repeated_head: Option<Head>,
     most_streams: usize,
-    h2: h2::server::Connection<Admission<HeaderRewriter<S>>, Bytes>,
+    h2: h2::server::Connection<Admission<S>, Bytes>,
 }
 
 pub async fn serve(
@@ -58,9 +58,10 @@ pub async fn serve(
     let repeats = Arc::<Mutex<Repeats>>::default();
     let shed_calls = service.app.metrics.turned_away_for_overload.clone();
     let stream = Admission::new(
-        HeaderRewriter::new(stream, repeats.clone()),
+        stream,
         link.clone(),
         turns.clone(),
+        repeats.clone(),
         shed_calls,
     );
     let handshake = h2::server::Builder::new()

@@ -35,26 +35,51 @@ pub async fn answer(
         Method::Usage => {
             frame(&v1::usage(app, &decode(app, permission, message)?, deadline).await?)
         }
-        Method::Reset => {
-            frame(&v1::reset(app, &decode(app, permission, message)?, deadline).await?)
-        }
+        Method::Reset => frame(
+            &v1::reset(
+                app,
+                permission,
+                &decode(app, permission, message)?,
+                deadline,
+            )
+            .await?,
+        ),
         Method::Settle => {
             let request = decode_presented::<SettleRequest>(app, permission, message)?;
-            frame(&v1::settle(app, &request, deadline).await?)
+            frame(&v1::settle(app, permission, request, deadline).await?)
         }
         Method::Renew => {
             let request = decode_presented::<RenewRequest>(app, permission, message)?;
             frame(&v1::renew(app, &request, deadline).await?)
         }
         Method::Why => frame(&why::answer(app, decode(app, permission, message)?).await?),
-        Method::SetClients => frame(&clients::set(app, decode(app, permission, message)?).await?),
-        Method::GetClient => frame(&clients::get(app, decode(app, permission, message)?).await?),
-        Method::DeleteClient => {
-            frame(&clients::delete(app, decode(app, permission, message)?).await?)
+        Method::SetClients => {
+            frame(&clients::set(app, permission, decode(app, permission, message)?).await?)
         }
-        Method::ListClients => frame(&clients::list(app, decode(app, permission, message)?).await?),
-        Method::Grant => frame(&clients::grant(app, decode(app, permission, message)?).await?),
-        Method::Ledger => frame(&clients::ledger(app, decode(app, permission, message)?).await?),
+        Method::GetClient => {
+            frame(&clients::get(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::DeleteClient => {
+            frame(&clients::delete(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::ListClients => {
+            frame(&clients::list(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::Grant => {
+            frame(&clients::grant(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::Credit => {
+            frame(&clients::credit(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::Erase => {
+            frame(&clients::erase(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::Events => {
+            frame(&clients::events(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::Ledger => {
+            frame(&clients::ledger(app, permission, decode(app, permission, message)?).await?)
+        }
     })
 }
 

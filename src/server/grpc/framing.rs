@@ -6,9 +6,9 @@ use std::time::Duration;
 use bytes::BufMut;
 use flate2::bufread::GzDecoder;
 use prost::Message;
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
 use crate::bounds::{MAX_CHANGES, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_ITEMS, MAX_RECORD_ITEMS};
+use crate::server::protobuf::embedded_messages;
 
 /// A message starts with a flag for compression and its length.
 pub const PREFIX: usize = 5;
@@ -75,9 +75,9 @@ pub fn count_objects(message: &[u8]) -> Result<usize, TooMany> {
     Ok(objects)
 }
 
-/// As [`count_objects`], for a request whose field 2 is a list of entries.
-pub fn count_entries(message: &[u8]) -> Result<usize, TooMany> {
-    at_most(MAX_ENTRIES, embedded_messages(message, 2)).ok_or(TooMany::Entries)
+/// As [`count_objects`], for a request whose `field` is a list of entries.
+pub fn count_entries(message: &[u8], field: u32) -> Result<usize, TooMany> {
+    at_most(MAX_ENTRIES, embedded_messages(message, field)).ok_or(TooMany::Entries)
 }
 
 /// As [`count_objects`], for a request to set clients.
@@ -113,21 +113,6 @@ fn at_most(most: usize, list: impl Iterator) -> Option<usize> {
     Some(list.take(most + 1).count()).filter(|&count| count <= most)
 }
 
-/// The embedded messages that have this field number, as far as the input is well formed.
-fn embedded_messages(mut rest: &[u8], number: u32) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || {
-        while !rest.is_empty() {
-            let (found, kind) = decode_key(&mut rest).ok()?;
-            if found == number && kind == WireType::LengthDelimited {
-                let length = usize::try_from(decode_varint(&mut rest).ok()?).ok()?;
-                return rest.split_off(..length);
-            }
-            skip_field(kind, found, &mut rest, DecodeContext::default()).ok()?;
-        }
-        None
-    })
-}
-
 /// Reads the value of `grpc-timeout`, such as `20m` for 20 ms.
 pub fn parse_timeout(text: &[u8]) -> Option<Duration> {
     let (unit, digits) = text.split_last()?;
@@ -152,6 +137,8 @@ mod tests {
     use flate2::Compression;
     use flate2::write::GzEncoder;
     use prost::encoding::{encode_key, encode_varint};
+
+    use prost::encoding::WireType;
 
     use super::*;
     use crate::server::fuzzing;

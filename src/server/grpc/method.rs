@@ -2,6 +2,9 @@
 
 use super::framing::{TooMany, count_clients, count_entries, count_objects};
 
+/// Room for the longest reservation, and a cost for each of its descriptors.
+const MAX_SETTLE_BYTES: usize = 128 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     ShouldRateLimit,
@@ -17,10 +20,13 @@ pub enum Method {
     ListClients,
     Grant,
     Ledger,
+    Credit,
+    Erase,
+    Events,
 }
 
 impl Method {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 16] = [
         Self::ShouldRateLimit,
         Self::Check,
         Self::Usage,
@@ -34,6 +40,9 @@ impl Method {
         Self::ListClients,
         Self::Grant,
         Self::Ledger,
+        Self::Credit,
+        Self::Erase,
+        Self::Events,
     ];
 
     pub fn from_path(path: &str) -> Option<Self> {
@@ -58,6 +67,9 @@ impl Method {
             Self::ListClients => "headgate.v1.Clients/List",
             Self::Grant => "headgate.v1.Clients/Grant",
             Self::Ledger => "headgate.v1.Clients/Ledger",
+            Self::Credit => "headgate.v1.Clients/Credit",
+            Self::Erase => "headgate.v1.Clients/Erase",
+            Self::Events => "headgate.v1.Clients/Events",
         }
     }
 
@@ -67,20 +79,27 @@ impl Method {
             Self::ShouldRateLimit | Self::Check | Self::Usage | Self::Reset => {
                 count_objects(message)
             }
-            Self::Why | Self::Grant => count_entries(message),
+            Self::Why | Self::Grant | Self::Credit => count_entries(message, 2),
+            Self::Ledger => count_entries(message, 7),
             Self::SetClients => count_clients(message),
+            // Each cost takes a byte or more, and eight once it is decoded.
+            Self::Settle if message.len() > MAX_SETTLE_BYTES => Err(TooMany::Descriptors),
             Self::Settle
             | Self::Renew
             | Self::GetClient
             | Self::DeleteClient
             | Self::ListClients
-            | Self::Ledger => Ok(0),
+            | Self::Erase
+            | Self::Events => Ok(0),
         }
     }
 
     /// Whether a small request can ask for much work.
     pub fn is_listing(self) -> bool {
-        matches!(self, Self::ListClients | Self::Ledger)
+        matches!(
+            self,
+            Self::ListClients | Self::Ledger | Self::Erase | Self::Events
+        )
     }
 
     /// The name without its service, as metrics show it.

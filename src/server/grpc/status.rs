@@ -14,6 +14,7 @@ impl From<limiter::Error> for Status {
             limiter::Error::Invalid(_) | limiter::Error::BadRequest(_) => {
                 Self::invalid_argument(error.to_string())
             }
+            limiter::Error::Conflict(_) => Self::already_exists(error.to_string()),
             limiter::Error::NotFound(_) => Self::not_found(error.to_string()),
             limiter::Error::NoRules | limiter::Error::HeldBack | limiter::Error::Store(_) => {
                 Self::unavailable(error.to_string())

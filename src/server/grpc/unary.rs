@@ -19,6 +19,7 @@ use crate::server::access::{Endpoint, Peer, Permission, Refusal};
 use crate::server::app::App;
 use crate::server::body::{self, BodyError, MAX_BODY};
 use crate::server::connections::{Link, Permit, call_bytes};
+use crate::server::protobuf::only_asks;
 use crate::server::rls;
 use crate::server::trace::Trace;
 
@@ -84,7 +85,7 @@ pub fn start(
         .access
         .admit(Endpoint::of_rpc(method), peer, &head.headers);
     let mut trace = Trace::start(&app, method.full_name(), &head.headers);
-    let will_wait = app.limiter.store.valkey().is_some();
+    let will_wait = app.limiter.store.is_shared();
     let permit = Permit::empty(link.clone());
 
     let mut call = Box::pin(async move {
@@ -122,7 +123,14 @@ async fn answer(
         message = Box::pin(decompress(app, asked, message, &mut permit)).await?;
     }
     let objects = asked.method.count_items(&message)?;
-    permit.grow_to(call_bytes(message.len(), objects))?;
+    permit
+        .grow_to(call_bytes(message.len(), objects))
+        .inspect_err(|_| {
+            // Envoy does not send a settle or a report again.
+            if asked.method == Method::ShouldRateLimit && !only_asks(&message) {
+                app.limiter.ledgers.note_turned_away();
+            }
+        })?;
     let answer = if app.is_large(message.len(), objects) || asked.method.is_listing() {
         let (shared, mut moved) = (app.clone(), std::mem::take(trace));
         let work = async move {

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
+use axum::{Extension, Json};
 use http::{HeaderMap, StatusCode};
 
 use super::Input;
 use super::body::PresentedInput;
 use super::reply::{self, HttpError};
+use crate::server::access::Permission;
 use crate::server::app::App;
 use crate::server::trace::Trace;
 use crate::server::v1;
@@ -55,9 +56,10 @@ pub async fn usage(
 ))]
 pub async fn reset(
     State(app): State<Arc<App>>,
+    Extension(permission): Extension<Permission>,
     Input(request): Input<ResetRequest>,
 ) -> Result<Json<ResetResponse>, HttpError> {
-    Ok(Json(v1::reset(&app, &request, None).await?))
+    Ok(Json(v1::reset(&app, &permission, &request, None).await?))
 }
 
 /// End a reservation, and correct its estimate to the true cost
@@ -66,9 +68,10 @@ pub async fn reset(
 ))]
 pub async fn settle(
     State(app): State<Arc<App>>,
+    Extension(permission): Extension<Permission>,
     input: PresentedInput<SettleRequest>,
 ) -> Result<Json<SettleResponse>, HttpError> {
-    Ok(Json(v1::settle(&app, &input.0, None).await?))
+    Ok(Json(v1::settle(&app, &permission, input.0, None).await?))
 }
 
 /// Start a reservation's timeout again

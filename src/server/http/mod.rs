@@ -48,6 +48,9 @@ pub fn public(app: Arc<App>, certificates: Option<Arc<Certificates>>) -> Service
         ("/v1/clients/list", post(clients::list)),
         ("/v1/clients/grant", post(clients::grant)),
         ("/v1/ledger", post(clients::ledger)),
+        ("/v1/clients/credit", post(clients::credit)),
+        ("/v1/clients/erase", post(clients::erase)),
+        ("/v1/events", post(clients::events)),
     ];
     for (path, handler) in json_routes {
         routes = routes.route(path, handler.route_layer(with_body.clone()));

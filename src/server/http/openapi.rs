@@ -23,6 +23,9 @@ use crate::server::access::{Endpoint, GATE_TOKEN, Requirement};
         clients::list,
         clients::grant,
         clients::ledger,
+        clients::credit,
+        clients::erase,
+        clients::events,
         gate::ask
     )
 )]

@@ -75,6 +75,7 @@ impl From<limiter::Error> for HttpError {
             limiter::Error::Invalid(_) | limiter::Error::BadRequest(_) => {
                 Self::new(StatusCode::BAD_REQUEST, error)
             }
+            limiter::Error::Conflict(_) => Self::new(StatusCode::CONFLICT, error),
             limiter::Error::NotFound(_) => Self::new(StatusCode::NOT_FOUND, error),
             limiter::Error::NoRules | limiter::Error::HeldBack | limiter::Error::Store(_) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)

@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::shedding::{Filtered, Shedder};
+use super::Repeats;
+use super::scanner::{Scanned, Scanner};
 use crate::server::connections::Link;
 
 /// After this many bytes, other connections and the store get their turn. Repeated headers do not count, so a token in
@@ -81,16 +83,16 @@ impl Turns {
     }
 }
 
-/// Wraps a connection, ends each turn after a fixed number of bytes, and runs the [`Shedder`] on them.
+/// Wraps a connection, ends each turn after a fixed number of bytes, and runs the [`Scanner`] on them.
 pub struct Admission<IO> {
     io: IO,
     link: Arc<Link>,
     turns: Arc<Turns>,
-    shedder: Shedder,
-    filtered: Filtered,
-    /// How much of `filtered.passed` `h2` has taken.
+    scanner: Scanner,
+    scanned: Scanned,
+    /// How much of `scanned.passed` `h2` has taken.
     taken: usize,
-    /// Part of `filtered.replies` may have been written. The rest must go before `h2` writes again, or
+    /// Part of `scanned.replies` may have been written. The rest must go before `h2` writes again, or
     /// their frames would be mixed up.
     is_replying: bool,
     passed_in_turn: usize,
@@ -103,14 +105,15 @@ impl<IO> Admission<IO> {
         io: IO,
         link: Arc<Link>,
         turns: Arc<Turns>,
+        repeats: Arc<Mutex<Repeats>>,
         shed_calls: prometheus::IntCounter,
     ) -> Self {
         Self {
             io,
             link,
             turns,
-            shedder: Shedder::default(),
-            filtered: Filtered::default(),
+            scanner: Scanner::new(repeats),
+            scanned: Scanned::default(),
             taken: 0,
             is_replying: false,
             passed_in_turn: 0,
@@ -132,7 +135,7 @@ impl<IO: AsyncRead + Unpin> AsyncRead for Admission<IO> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        while this.taken == this.filtered.passed.len() {
+        while this.taken == this.scanned.passed.len() {
             if this.passed_in_turn >= BYTES_PER_TURN || this.read_in_turn >= MAX_READ_PER_TURN {
                 this.end_turn();
                 this.turns.is_over.store(true, Relaxed);
@@ -153,26 +156,26 @@ impl<IO: AsyncRead + Unpin> AsyncRead for Admission<IO> {
                 return Poll::Ready(Ok(()));
             }
 
-            this.filtered.passed.clear();
-            this.filtered.stand_in_bytes = 0;
+            this.scanned.passed.clear();
+            this.scanned.stand_in_bytes = 0;
             this.taken = 0;
             let is_late = this.turns.is_late(this.link.queue_delay());
-            let shed_calls = this
-                .shedder
-                .filter(chunk.filled(), is_late, &mut this.filtered);
-            if shed_calls > 0 {
-                this.shed_calls.inc_by(shed_calls);
+            this.scanner
+                .scan(chunk.filled(), is_late, &mut this.scanned);
+            if this.scanned.shed_calls > 0 {
+                this.shed_calls
+                    .inc_by(std::mem::take(&mut this.scanned.shed_calls));
             }
-            if !this.shedder.in_header_block() {
+            if this.scanned.is_past_a_head {
                 this.link.expect_head();
             }
-            this.passed_in_turn += this.filtered.passed.len() - this.filtered.stand_in_bytes;
+            this.passed_in_turn += this.scanned.passed.len() - this.scanned.stand_in_bytes;
             this.read_in_turn += chunk.filled().len();
             if this.read_in_turn >= BYTES_PER_READ {
                 this.turns.has_filled_a_read.store(true, Relaxed);
             }
         }
-        let available = &this.filtered.passed[this.taken..];
+        let available = &this.scanned.passed[this.taken..];
         let length = available.len().min(buffer.remaining());
         buffer.put_slice(&available[..length]);
         this.taken += length;
@@ -182,13 +185,13 @@ impl<IO: AsyncRead + Unpin> AsyncRead for Admission<IO> {
 
 impl<IO: AsyncWrite + Unpin> Admission<IO> {
     fn poll_finish_replying(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.is_replying && !self.filtered.replies.is_empty() {
+        while self.is_replying && !self.scanned.replies.is_empty() {
             let written =
-                ready!(Pin::new(&mut self.io).poll_write(context, &self.filtered.replies))?;
+                ready!(Pin::new(&mut self.io).poll_write(context, &self.scanned.replies))?;
             if written == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
-            self.filtered.replies.drain(..written);
+            self.scanned.replies.drain(..written);
         }
         self.is_replying = false;
         Poll::Ready(Ok(()))

@@ -1,12 +1,19 @@
 //! Filters a gRPC connection's bytes before `h2` reads them.
 //!
-//! The bytes pass through [`HeaderRewriter`] first, and then through [`Admission`].
+//! [`Admission`] reads a turn's bytes, and the `scanner` goes through their frames once. It mends `:authority`, replaces
+//! headers that repeat, and sheds calls that are already too late.
 
 mod admission;
+mod authority;
 mod frame;
+mod header_block;
 mod hpack;
-mod rewriting;
+mod repeats;
+mod scanner;
 mod shedding;
 
 pub use self::admission::{Admission, Turns};
-pub use self::rewriting::{HeaderRewriter, Repeats};
+pub use self::repeats::Repeats;
+
+#[cfg(test)]
+mod tests;

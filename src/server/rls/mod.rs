@@ -48,7 +48,7 @@ pub async fn decide(
     let descriptors = descriptors
         .collect::<Result<_, _>>()
         .map_err(Error::from)
-        .inspect_err(|error| app.limiter.record_error(error))?;
+        .inspect_err(|error| app.limiter.observers.record_error(error))?;
     let call = Call {
         api: Api::Envoy,
         domain: &request.domain,
@@ -136,7 +136,7 @@ fn descriptor(given: &RateLimitDescriptor, request_hits: u32) -> Result<Descript
                      unit_multiplier,
                  }: &_| match unit {
         1..=6 => Ok(Override {
-            requests_per_unit,
+            requests_per_unit: requests_per_unit.into(),
             unit: UNITS[unit as usize - 1],
             unit_multiplier,
         }),
@@ -154,10 +154,16 @@ fn descriptor(given: &RateLimitDescriptor, request_hits: u32) -> Result<Descript
             Cost::Hits(hits)
         },
         limit: given.limit.as_ref().map(limit).transpose()?,
-        stand_in: None,
+        masked_identity: None,
+        has_own_cost: given.hits_addend.is_some(),
     };
     descriptor.read_reservation_entry(given.hits_addend);
     Ok(descriptor)
+}
+
+/// Envoy's fields have 32 bits.
+fn clamped(amount: u64) -> u32 {
+    amount.try_into().unwrap_or(u32::MAX)
 }
 
 fn code(over: bool) -> i32 {
@@ -193,6 +199,12 @@ fn status(
         .iter()
         .position(|&unit| unit == limit.unit)
         .map_or(0, |index| index as i32 + 1);
+    // Envoy shows the rate as the limit, so a bucket's larger burst must not show as remaining.
+    let most_shown = if limit.account.is_some() {
+        u64::MAX
+    } else {
+        limit.check.limit.rate
+    };
     // Envoy's `Retry-After` comes from here, and the call may have used up another of its limits.
     let reset = retry_after
         .filter(|_| over && is_extended)
@@ -200,16 +212,15 @@ fn status(
     DescriptorStatus {
         code,
         current_limit: Some(RateLimit {
-            requests_per_unit: limit.check.limit.rate,
+            requests_per_unit: clamped(limit.check.limit.rate),
             unit,
             name,
             unit_multiplier: limit.unit_multiplier,
         }),
-        // Envoy shows the rate as the limit, so a bucket's larger burst must not show as remaining.
         limit_remaining: if over {
             0
         } else {
-            tightest.remaining().min(limit.check.limit.rate)
+            clamped(tightest.remaining().min(most_shown))
         },
         // The time is rounded up, since Envoy drops the fraction.
         duration_until_reset: Some(prost_types::Duration {

@@ -30,7 +30,7 @@ type Costs = Vec<(&'static str, u64)>;
 
 /// Random rules, and the calls that one client has made under them.
 struct Scenario {
-    limiter: Limiter,
+    limiter: Arc<Limiter>,
     time: SimulatedTime,
     api: Api,
     /// Each call comes with the pause before it.
@@ -110,7 +110,12 @@ impl Scenario {
 
         let time = SimulatedTime::default();
         let metrics = Arc::new(Metrics::default());
-        let store = Store::in_memory(Capacity::default(), time.clock(), metrics.clone());
+        let store = Store::in_memory(
+            Capacity::default(),
+            time.clock(),
+            metrics.clone(),
+            crate::tasks::Tasks::without_background(),
+        );
         let limiter = Limiter::new(store, settings, metrics);
         limiter.install(RuleSet::parse("rules", &rules).unwrap().rules);
         Self {

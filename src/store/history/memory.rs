@@ -1,13 +1,56 @@
-//! One shard of the refusal history in memory. `history.lua` does the same in Valkey.
+//! The refusal history in memory. `valkey/lua/history.lua` does the same in Valkey.
 
 use std::collections::BTreeSet;
+use std::future::ready;
 
 use ahash::AHashMap;
 
-use super::{HistoryKey, KEPT_MS, MAX_SHARD_BYTES, MAX_SHARD_CLIENTS, Saved, ShardReading, Update};
+use parking_lot::Mutex;
+
+use super::{
+    HistoryKey, HistoryShards, KEPT_MS, MAX_SHARD_BYTES, MAX_SHARD_CLIENTS, SHARDS, Saved,
+    ShardReading, Update,
+};
+use crate::store::Answer;
 
 #[derive(Default)]
-pub struct MemoryShard {
+pub struct MemoryHistory([Mutex<MemoryShard>; SHARDS]);
+
+impl HistoryShards for MemoryHistory {
+    fn read<'a>(&'a self, shard: usize, keys: &'a [HistoryKey]) -> Answer<'a, ShardReading> {
+        Box::pin(ready(Ok(self.0[shard].lock().read(keys))))
+    }
+
+    fn highest(&self, shard: usize, count: usize) -> Answer<'_, ShardReading> {
+        Box::pin(ready(Ok(self.0[shard].lock().highest(count))))
+    }
+
+    fn all(&self, shard: usize) -> Answer<'_, Vec<(HistoryKey, Saved)>> {
+        Box::pin(ready(Ok(self.0[shard]
+            .lock()
+            .values
+            .iter()
+            .map(|(key, (saved, _))| (*key, saved.clone()))
+            .collect())))
+    }
+
+    fn write<'a>(
+        &'a self,
+        shard: usize,
+        updates: &'a [Update],
+        dropped_at_ms: u64,
+        now_ms: u64,
+    ) -> Answer<'a, Vec<bool>> {
+        Box::pin(ready(Ok(self.0[shard].lock().write(
+            updates,
+            dropped_at_ms,
+            now_ms,
+        ))))
+    }
+}
+
+#[derive(Default)]
+struct MemoryShard {
     values: AHashMap<HistoryKey, (Saved, u64)>,
     by_rank: BTreeSet<(u64, HistoryKey)>,
     bytes: usize,

@@ -5,29 +5,27 @@
 //! primaries share the work, and each shard removes its values of lowest rank when it is full.
 
 mod memory;
-mod shared;
 
 use bytes::{BufMut, Bytes, BytesMut};
-use parking_lot::Mutex;
 
-use self::memory::MemoryShard;
-use super::{CountedValue, Failure, Store, Subject};
+pub(super) use self::memory::MemoryHistory;
+use super::{Answer, CountedValue, Subject};
 
 pub const SHARDS: usize = 16;
 pub const KEPT_MS: u64 = 24 * 3600 * 1000;
-const MAX_SHARD_CLIENTS: usize = 1024;
-const MAX_SHARD_BYTES: usize = 1 << 20;
+pub(super) const MAX_SHARD_CLIENTS: usize = 1024;
+pub(super) const MAX_SHARD_BYTES: usize = 1 << 20;
 /// The most keys in one read or write, so that calls never wait long behind one.
 pub const MAX_BATCH: usize = 32;
 const REVISION_LENGTH: usize = 8;
 
 /// Names one client's value, by a hash of its domain and entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct HistoryKey(u128);
+pub struct HistoryKey(pub(super) u128);
 
 /// A value as it is stored: a random revision, then the limiter's bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Saved(Bytes);
+pub struct Saved(pub(super) Bytes);
 
 pub struct Update {
     pub key: HistoryKey,
@@ -45,10 +43,26 @@ pub struct ShardReading {
     pub incomplete_until_ms: u64,
 }
 
-/// The history in the store that its methods are given. It holds the shards of the memory store.
-#[derive(Default)]
-pub struct HistoryStore {
-    in_memory: [Mutex<MemoryShard>; SHARDS],
+/// What a store does for the refusal history.
+pub trait HistoryShards: Send + Sync {
+    /// Reads keys that are all in `shard`.
+    fn read<'a>(&'a self, shard: usize, keys: &'a [HistoryKey]) -> Answer<'a, ShardReading>;
+
+    /// Reads the `count` values of highest rank.
+    fn highest(&self, shard: usize, count: usize) -> Answer<'_, ShardReading>;
+
+    /// Every value of a shard, with its key.
+    fn all(&self, shard: usize) -> Answer<'_, Vec<(HistoryKey, Saved)>>;
+
+    /// Says for each update whether it was written. After a failure, that is not known of any.
+    /// `dropped_at_ms` is when this replica last dropped a refusal, or 0.
+    fn write<'a>(
+        &'a self,
+        shard: usize,
+        updates: &'a [Update],
+        dropped_at_ms: u64,
+        now_ms: u64,
+    ) -> Answer<'a, Vec<bool>>;
 }
 
 impl HistoryKey {
@@ -74,54 +88,7 @@ impl Saved {
         &self.0[self.revision().len()..]
     }
 
-    fn revision(&self) -> &[u8] {
+    pub(super) fn revision(&self) -> &[u8] {
         &self.0[..self.0.len().min(REVISION_LENGTH)]
-    }
-}
-
-impl HistoryStore {
-    /// Reads keys that are all in `shard`.
-    pub async fn read(
-        &self,
-        store: &Store,
-        shard: usize,
-        keys: &[HistoryKey],
-    ) -> Result<ShardReading, Failure> {
-        match store.valkey() {
-            None => Ok(self.in_memory[shard].lock().read(keys)),
-            Some(valkey) => shared::read(valkey, shard, keys).await,
-        }
-    }
-
-    /// Reads the `count` values of highest rank.
-    pub async fn highest(
-        &self,
-        store: &Store,
-        shard: usize,
-        count: usize,
-    ) -> Result<ShardReading, Failure> {
-        match store.valkey() {
-            None => Ok(self.in_memory[shard].lock().highest(count)),
-            Some(valkey) => shared::highest(valkey, shard, count).await,
-        }
-    }
-
-    /// Says for each update whether it was written. After a failure, that is not known of any.
-    /// `dropped_at_ms` is when this replica last dropped a refusal, or 0.
-    pub async fn write(
-        &self,
-        store: &Store,
-        shard: usize,
-        updates: &[Update],
-        dropped_at_ms: u64,
-        now_ms: u64,
-    ) -> Result<Vec<bool>, Failure> {
-        match store.valkey() {
-            None => {
-                let mut shard = self.in_memory[shard].lock();
-                Ok(shard.write(updates, dropped_at_ms, now_ms))
-            }
-            Some(valkey) => shared::write(valkey, shard, updates, dropped_at_ms, now_ms).await,
-        }
     }
 }

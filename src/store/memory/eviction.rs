@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Memory;
-use super::packed::Priority;
+use super::priority::{Class, Priority};
 use crate::store::CounterKey;
 use crate::time::Micros;
 
@@ -22,12 +22,11 @@ enum Pruning {
 
 impl Memory {
     /// Drops expired counters, a shard at a time.
-    pub fn sweep(&self) {
+    pub(super) fn drop_expired(&self) {
         let now = self.clock.now();
         for shard in 0..self.shards.len() {
             self.prune(shard, now, Pruning::Expired);
         }
-        self.ledgers.sweep(now);
     }
 
     /// Gets back under the cap. Keys are spread evenly, so one shard is a fair sample of them all.
@@ -68,6 +67,14 @@ impl Memory {
             .filter(|(priority, _)| !priority.is_expired())
             .count();
         self.evicted.inc_by(live as u64);
+        if victims.iter().any(|(priority, _)| priority.is_lasting())
+            && let Some(more) = self.losses.admit()
+        {
+            tracing::warn!(
+                more,
+                "memory is full, so a quota's count, a lockout or an open reservation was dropped. Raise --max-counters or --max-memory"
+            );
+        }
     }
 }
 
@@ -82,13 +89,16 @@ fn lowest_priorities(
         .count();
     let count = wanted.max(expired);
     if count < candidates.len() {
-        // Evicting a refused client would let it in again, so they go one at a time, and only when
-        // nobody else is left.
-        let not_refused = candidates
-            .iter()
-            .filter(|(priority, _)| !priority.is_refused())
-            .count();
-        let count = count.min(not_refused.max(1));
+        // A class is touched only once those below it are gone. Evicting a refused client would let it in
+        // again, so such counters go one at a time.
+        let classes = candidates.iter().map(|(priority, _)| priority.class());
+        let lowest = classes.clone().min().unwrap_or(Class::Unrefused);
+        let count = match lowest {
+            Class::Unrefused | Class::Quota => {
+                count.min(classes.filter(|class| *class == lowest).count())
+            }
+            Class::Refused | Class::Spent => 1,
+        };
         candidates.select_nth_unstable_by_key(count, |(priority, _)| *priority);
         candidates.truncate(count);
     }

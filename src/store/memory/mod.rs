@@ -1,10 +1,12 @@
 //! Counters in this process's memory.
 
 mod eviction;
-mod ledgers;
 mod packed;
+mod priority;
 mod shard;
+mod tables;
 
+use std::future::ready;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,16 +14,19 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
+use tokio::time::Instant;
 
-use self::ledgers::Ledgers;
 use self::packed::PackedCounter;
 use self::shard::Shard;
-use super::CounterKey;
+pub use self::tables::MemoryTables;
 use super::check::{Check, Readings};
 use super::evaluate::{OpenCounter, evaluate};
+use super::{Answer, CounterKey, Counters, Health, Swap, Swapped};
 use crate::algorithm::Counter;
 use crate::clock::Clock;
 use crate::memory_limit::{BYTES_PER_COUNTER, MemoryLimit};
+use crate::policy::FailurePolicy;
+use crate::telemetry::Throttle;
 
 /// A shard is grown, swept and searched under its lock, so shards are kept this small.
 const COUNTERS_PER_SHARD: usize = 2048;
@@ -63,7 +68,8 @@ pub struct Memory {
     next_to_prune: AtomicUsize,
     /// The bytes that sliding logs and reservations hold outside the shards.
     log_bytes: AtomicUsize,
-    pub ledgers: Ledgers,
+    /// Spaces out the warnings that a quota, a lockout or a reservation was evicted.
+    losses: Throttle,
     capacity: Capacity,
     evicted: prometheus::IntCounter,
     clock: Clock,
@@ -89,7 +95,7 @@ impl Memory {
             len: AtomicUsize::new(0),
             next_to_prune: AtomicUsize::new(0),
             log_bytes: AtomicUsize::new(0),
-            ledgers: Ledgers::new(capacity.counters.get()),
+            losses: Throttle::new(Duration::from_secs(10)),
             capacity,
             evicted,
             clock,
@@ -98,7 +104,7 @@ impl Memory {
             let weak = Arc::downgrade(&memory);
             std::thread::spawn(move || {
                 while let Some(memory) = weak.upgrade() {
-                    memory.sweep();
+                    memory.drop_expired();
                     drop(memory);
                     std::thread::sleep(SWEEP_INTERVAL);
                 }
@@ -111,17 +117,6 @@ impl Memory {
         self.len.load(Relaxed)
     }
 
-    pub fn clock(&self) -> &Clock {
-        &self.clock
-    }
-
-    pub fn has(&self, key: CounterKey) -> bool {
-        self.shards[self.shard_of(key)]
-            .lock()
-            .get_mut(key)
-            .is_some()
-    }
-
     pub fn log_bytes(&self) -> usize {
         self.log_bytes.load(Relaxed)
     }
@@ -131,7 +126,7 @@ impl Memory {
     }
 
     /// Checks and charges a call as one step, under the locks of all the shards that it touches.
-    pub fn apply(&self, checks: &[impl AsRef<Check>]) -> Readings {
+    pub fn count(&self, checks: &[impl AsRef<Check>]) -> Readings {
         // Sorting brings the repeats of a counter together, and makes all calls lock shards in one
         // order, so that they cannot deadlock.
         let mut order = Few::with_capacity(checks.len());
@@ -174,6 +169,7 @@ impl Memory {
             if let Counter::SlidingLog(log) = &mut counter {
                 log.set_coarse(logs_are_large);
             }
+            counter.meter().advance(&check.limit, now);
             counters.push(OpenCounter::new(counter, &check.limit, now));
         }
         let readings = evaluate(checks, |position| counter_of[position], &mut counters, now);
@@ -182,18 +178,16 @@ impl Memory {
         let mut log_bytes_after = 0;
         for (Location { check, lock }, open) in locations.into_iter().zip(counters) {
             let shard = &mut locks[lock];
-            let Some(limit) = open.changed_under else {
+            let Some(changed_by) = open.changed_by else {
                 if let Some(packed) = shard.get_mut(check.key) {
                     packed.restore(open.counter, open.was_over.then_some(&check.limit), now);
                     log_bytes_after += packed.log_bytes();
                 }
                 continue;
             };
-            if let (Some(entry), Counter::FixedWindow(window)) = (&check.ledger, &open.counter) {
-                self.ledgers
-                    .note(check.key, entry, limit, open.used_at_start, *window, now);
-            }
-            let packed = PackedCounter::pack(open.counter, limit, now);
+
+            let packed =
+                PackedCounter::pack(open.counter, &changed_by.limit, changed_by.retention, now);
             log_bytes_after += packed.as_ref().map_or(0, PackedCounter::log_bytes);
             match (packed, shard.get_mut(check.key)) {
                 (Some(packed), Some(stored)) => *stored = packed,
@@ -223,6 +217,32 @@ impl Memory {
         readings
     }
 
+    /// The checks are applied just after the swap and not under its lock, since nothing can fail in between.
+    pub fn swap_value(&self, swap: &Swap, checks: &[Check]) -> Swapped {
+        let now = self.clock.now();
+        let mut shard = self.shards[self.shard_of(swap.key)].lock();
+        let stored = shard
+            .get_mut(swap.key)
+            .map(|packed| packed.value(now))
+            .unwrap_or_default();
+        if stored != swap.expected {
+            return Swapped::Conflict(stored);
+        }
+        if stored != swap.new {
+            if let Some(old) = shard.remove(swap.key) {
+                self.len.fetch_sub(1, Relaxed);
+                self.log_bytes.fetch_sub(old.log_bytes(), Relaxed);
+            }
+            let packed = PackedCounter::of_value(swap);
+            self.len.fetch_add(1, Relaxed);
+            self.log_bytes.fetch_add(packed.log_bytes(), Relaxed);
+            shard.insert(swap.key, packed);
+        }
+        drop(shard);
+        self.make_room(swap.key, now);
+        Swapped::Done(self.count(checks))
+    }
+
     fn is_over_capacity(&self) -> bool {
         let Some(unused) = self.max_counters().checked_sub(self.len()) else {
             return true;
@@ -235,5 +255,34 @@ impl Memory {
 
     fn shard_of(&self, key: CounterKey) -> usize {
         self.hasher.hash_one(key) as usize & (self.shards.len() - 1)
+    }
+}
+
+impl Counters for Arc<Memory> {
+    fn apply(
+        &self,
+        checks: &[&Check],
+        _: FailurePolicy,
+        _: Option<Instant>,
+    ) -> Answer<'_, Readings> {
+        Box::pin(ready(Ok(self.count(checks))))
+    }
+
+    fn swap(&self, swap: Swap, checks: Vec<Check>) -> Answer<'_, Swapped> {
+        Box::pin(ready(Ok(self.swap_value(&swap, &checks))))
+    }
+
+    fn health(&self) -> Health {
+        Health {
+            kind: "memory",
+            counters: self.len(),
+            max_counters: self.max_counters(),
+            primaries: Vec::new(),
+            error: None,
+        }
+    }
+
+    fn sweep(&self) {
+        self.drop_expired();
     }
 }

@@ -1,8 +1,12 @@
 //! A counter as a shard holds it, in 24 bytes beside its key.
 
+use bytes::Bytes;
+
+use super::priority::Priority;
 use crate::algorithm::{
-    Algorithm, Counter, FixedWindow, Limit, Reservations, SlidingLog, SlidingWindow, TokenBucket,
+    Algorithm, Counter, FixedWindow, Limit, SlidingLog, SlidingWindow, TokenBucket,
 };
+use crate::store::{Retention, Swap};
 use crate::time::{Micros, SECOND};
 
 /// Each variant repeats `expires` and `priority`, so that they share a word with the enum's tag.
@@ -16,63 +20,48 @@ pub enum PackedCounter {
         high: u16,
         low: [u64; 2],
     },
-    Log {
+    /// A counter that does not fit in those. It is `None` while a call has it.
+    Boxed {
         expires: u32,
         priority: Priority,
-        log: Option<Box<SlidingLog>>,
+        counter: Option<Box<Counter>>,
     },
-    InFlight {
+    /// What a [`Swap`] wrote.
+    Value {
         expires: u32,
         priority: Priority,
-        reservations: Option<Box<Reservations>>,
+        value: Box<[u8]>,
     },
 }
 
 const _: () = assert!(size_of::<PackedCounter>() == 24);
 
-/// How much it matters to keep a counter. The lowest are evicted first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Priority(u8);
-
-impl Priority {
-    const EXPIRED: Self = Self(0);
-    const LOWEST: Self = Self(1);
-    const FULLY_SPENT: Self = Self(200);
-    const REFUSED: Self = Self(201);
-
-    /// Up to the limit it follows the share that is spent. Beyond, it grows by one for each doubling.
-    fn of(used: u64, limit: &Limit) -> Self {
-        let capacity = u64::from(limit.capacity);
-        if capacity == 0 {
-            // A limit of zero refuses with or without its counter.
-            Self::LOWEST
-        } else if used > capacity {
-            Self(Self::REFUSED.0 + (used - capacity).ilog2() as u8)
-        } else {
-            Self((used * u64::from(Self::FULLY_SPENT.0)).div_ceil(capacity) as u8)
-        }
-    }
-
-    pub fn is_expired(self) -> bool {
-        self == Self::EXPIRED
-    }
-
-    pub fn is_refused(self) -> bool {
-        self >= Self::REFUSED
-    }
-}
-
 impl PackedCounter {
     /// Returns `None` if nothing is spent, since there is then nothing to keep.
-    pub fn pack(mut counter: Counter, limit: &Limit, now: Micros) -> Option<Self> {
+    pub fn pack(
+        mut counter: Counter,
+        limit: &Limit,
+        retention: Retention,
+        now: Micros,
+    ) -> Option<Self> {
         let lifetime = counter.lifetime(limit, now);
         if lifetime == 0 {
             return None;
         }
         let expires = expiry(now + lifetime);
-        let priority = Priority::of(counter.meter().used(limit, now), limit).max(Priority::LOWEST);
+        let retention = if counter.window().credit_spent > 0 {
+            Retention::Vital
+        } else {
+            retention
+        };
+        let priority = Priority::of(counter.meter().used(limit, now), limit, retention);
         let (time, count, third) = match counter {
-            Counter::FixedWindow(FixedWindow { end, count }) => (end, count, 0),
+            Counter::FixedWindow(FixedWindow {
+                end,
+                count,
+                credit_spent: 0,
+                ..
+            }) => (end, count, 0),
             Counter::SlidingWindow(SlidingWindow {
                 start,
                 current,
@@ -83,21 +72,14 @@ impl PackedCounter {
                 spent,
                 progress,
             }) => (at, spent, progress),
-            Counter::SlidingLog(log) => match log.only_entry() {
-                Some((at, hits)) => (at, hits, 0),
-                None => {
-                    return Some(Self::Log {
-                        expires,
-                        priority,
-                        log: Some(log),
-                    });
-                }
-            },
-            Counter::InFlight(reservations) => {
-                return Some(Self::InFlight {
+            Counter::SlidingLog(ref log) if let Some((at, hits)) = log.only_entry() => {
+                (at, hits, 0)
+            }
+            counter => {
+                return Some(Self::Boxed {
                     expires,
                     priority,
-                    reservations: Some(reservations),
+                    counter: Some(Box::new(counter)),
                 });
             }
         };
@@ -113,20 +95,40 @@ impl PackedCounter {
         })
     }
 
-    /// A log is moved out and not copied, so follow this with [`Self::restore`] or replace the value.
+    pub fn of_value(swap: &Swap) -> Self {
+        Self::Value {
+            expires: expiry(swap.expires),
+            priority: Priority::of_value(swap.retention),
+            value: swap.new[..].into(),
+        }
+    }
+
+    /// What a swap wrote, unless that has expired.
+    pub fn value(&self, now: Micros) -> Bytes {
+        match self {
+            Self::Value { value, .. } if !self.priority(now).is_expired() => {
+                Bytes::copy_from_slice(value)
+            }
+            _ => Bytes::new(),
+        }
+    }
+
+    /// A boxed counter is moved out and not copied, so follow this with [`Self::restore`] or replace the value.
     pub fn unpack(&mut self, algorithm: Algorithm) -> Counter {
         let (high, [first, second]) = match self {
-            Self::Log { log, .. } => return Counter::SlidingLog(log.take().unwrap_or_default()),
-            Self::InFlight { reservations, .. } => {
-                return Counter::InFlight(reservations.take().unwrap_or_default());
-            }
             Self::Numbers { high, low, .. } => (u64::from(*high), *low),
+            Self::Boxed { counter, .. } => {
+                return counter
+                    .take()
+                    .map_or_else(|| Counter::unspent(algorithm), |boxed| *boxed);
+            }
+            Self::Value { .. } => return Counter::unspent(algorithm),
         };
         let time = first >> 11;
         let count = second >> 24;
         let third = (high << 35) | ((second & 0xff_ffff) << 11) | (first & 0x7ff);
         match algorithm {
-            Algorithm::FixedWindow => Counter::FixedWindow(FixedWindow { end: time, count }),
+            Algorithm::FixedWindow => Counter::FixedWindow(FixedWindow::new(time, count)),
             Algorithm::SlidingWindow => Counter::SlidingWindow(SlidingWindow {
                 start: time,
                 current: count,
@@ -144,39 +146,40 @@ impl PackedCounter {
         }
     }
 
-    /// Takes back a counter that the call did not change. One that refused it is evicted last, and lasts
+    /// Takes back a counter that the call did not change. One that refused it is evicted later, and lasts
     /// for the wait that the refusal named even if it was stored under a higher rate.
-    pub fn restore(&mut self, mut counter: Counter, refused_under: Option<&Limit>, now: Micros) {
+    pub fn restore(&mut self, mut unchanged: Counter, refused_under: Option<&Limit>, now: Micros) {
         if let Some(limit) = refused_under {
             let (expires, priority) = self.expiry_and_priority();
-            *priority = Priority::REFUSED.max(*priority);
-            *expires = expiry(now + counter.lifetime(limit, now)).max(*expires);
+            *priority = priority.refused();
+            *expires = expiry(now + unchanged.lifetime(limit, now)).max(*expires);
         }
-        match (self, counter) {
-            (Self::Log { log, .. }, Counter::SlidingLog(unchanged)) => *log = Some(unchanged),
-            (Self::InFlight { reservations, .. }, Counter::InFlight(unchanged)) => {
-                *reservations = Some(unchanged)
-            }
-            _ => {}
+        if let Self::Boxed { counter, .. } = self {
+            *counter = Some(Box::new(unchanged));
         }
     }
 
-    /// One oversized first call does not count as a refused client, or a flood of such calls would
-    /// push out the real ones.
     pub fn into_newcomer(mut self) -> Self {
         let (_, priority) = self.expiry_and_priority();
-        *priority = Priority::FULLY_SPENT.min(*priority);
+        *priority = priority.of_newcomer();
         self
     }
 
-    /// The bytes that a log or a client's reservations hold outside their shard.
+    /// The bytes that it holds outside its shard.
     pub fn log_bytes(&self) -> usize {
         match self {
-            Self::Log { log: Some(log), .. } => log.bytes(),
-            Self::InFlight {
-                reservations: Some(reservations),
+            Self::Boxed {
+                counter: Some(counter),
                 ..
-            } => reservations.bytes(),
+            } => {
+                size_of::<Counter>()
+                    + match &**counter {
+                        Counter::SlidingLog(log) => log.bytes(),
+                        Counter::InFlight(slots) => slots.bytes(),
+                        _ => 0,
+                    }
+            }
+            Self::Value { value, .. } => value.len(),
             _ => 0,
         }
     }
@@ -185,10 +188,10 @@ impl PackedCounter {
         let (Self::Numbers {
             expires, priority, ..
         }
-        | Self::Log {
+        | Self::Boxed {
             expires, priority, ..
         }
-        | Self::InFlight {
+        | Self::Value {
             expires, priority, ..
         }) = *self;
         let has_expired = expires != u32::MAX && u64::from(expires) * SECOND <= now;
@@ -203,10 +206,10 @@ impl PackedCounter {
         let (Self::Numbers {
             expires, priority, ..
         }
-        | Self::Log {
+        | Self::Boxed {
             expires, priority, ..
         }
-        | Self::InFlight {
+        | Self::Value {
             expires, priority, ..
         }) = self;
         (expires, priority)

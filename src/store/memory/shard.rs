@@ -114,7 +114,7 @@ mod tests {
 
     use super::*;
     use crate::algorithm::{Algorithm, Counter, FixedWindow, Limit};
-    use crate::store::{MeterId, Subject};
+    use crate::store::{MeterId, Retention, Subject};
     use crate::time::SECOND;
 
     fn count_of(packed: &mut PackedCounter) -> u64 {
@@ -140,8 +140,11 @@ mod tests {
                 assert_eq!(shard.remove(key).as_mut().map(count_of), map.remove(&key));
                 shard.shrink();
             } else {
-                let window = Counter::FixedWindow(FixedWindow { end: SECOND, count });
-                shard.insert(key, PackedCounter::pack(window, &limit, 0).unwrap());
+                let window = Counter::FixedWindow(FixedWindow::new(SECOND, count));
+                shard.insert(
+                    key,
+                    PackedCounter::pack(window, &limit, Retention::Ordinary, 0).unwrap(),
+                );
                 map.insert(key, count);
             }
             assert_eq!(shard.iter().count(), map.len());

@@ -58,7 +58,7 @@ on_every_store!(
 );
 
 /// A hit under each algorithm.
-fn each(user: &str, rate: u32) -> [Check; 4] {
+fn each(user: &str, rate: u64) -> [Check; 4] {
     Algorithm::RATES.map(|algorithm| hit(user, limit(algorithm, rate, MINUTE)))
 }
 

@@ -132,7 +132,7 @@ async fn a_sweep_drops_a_counter_once_it_is_unspent_and_no_sooner() {
         flood(&rig, "user", 100, &limit(algorithm, 5, MINUTE)).await;
         for (time, counters) in [(lifetime * SECOND - 1, 100), (1, 0)] {
             rig.pass(time);
-            rig.store.sweep();
+            rig.store.counters.sweep();
             assert_eq!(rig.store.health().counters, counters, "{algorithm:?}");
         }
     }
@@ -157,11 +157,11 @@ async fn calls_that_spend_nothing_keep_nothing() {
 #[test]
 fn threads_that_name_counters_in_any_order_neither_deadlock_nor_overspend() {
     let rig = Rig::memory();
-    let memory = rig.store.memory();
+    let memory = rig.in_memory();
     let checks = Algorithm::RATES.map(|algorithm| hit("ann", limit(algorithm, 3000, HOUR)));
     let race = |first: usize| {
         let call: Vec<_> = checks.iter().cycle().skip(first).take(4).cloned().collect();
-        move || (0..1000).filter(|_| memory.apply(&call)[0].charged).count()
+        move || (0..1000).filter(|_| memory.count(&call)[0].charged).count()
     };
     let admitted = std::thread::scope(|scope| {
         [0, 1, 2, 3]
@@ -184,7 +184,7 @@ async fn long_logs_stop_growing_and_still_never_admit_too_much() {
         if rig.admitted(1, &[&check]).await == 1 {
             admitted.push(rig.time.get());
         }
-        assert!(rig.store.memory().log_bytes() < 16_000);
+        assert!(rig.in_memory().log_bytes() < 16_000);
     }
     assert!(
         admitted
@@ -198,8 +198,8 @@ async fn long_logs_stop_growing_and_still_never_admit_too_much() {
         admitted.len()
     );
     rig.pass(2 * HOUR);
-    rig.store.sweep();
-    assert_eq!(rig.store.memory().log_bytes(), 0);
+    rig.store.counters.sweep();
+    assert_eq!(rig.in_memory().log_bytes(), 0);
 }
 
 #[tokio::test]
@@ -218,5 +218,27 @@ async fn many_logs_are_evicted_by_their_size() {
             .await;
         }
     }
-    assert!(rig.store.memory().log_bytes() < 140_000 && rig.metrics.counters_evicted.get() > 0);
+    assert!(rig.in_memory().log_bytes() < 140_000 && rig.metrics.counters_evicted.get() > 0);
+}
+
+#[tokio::test]
+async fn a_flood_of_new_keys_takes_no_quota_and_no_lockout() {
+    let rig = Rig::capped(500);
+    let kept = |name: &str, retention, size| Check {
+        retention,
+        ..hit(name, limit(Algorithm::FixedWindow, size, DAY))
+    };
+    let lasting = [
+        kept("barely used quota", Retention::Quota, 1_000_000),
+        kept("lockout", Retention::Vital, 1),
+    ];
+    rig.apply(&lasting).await;
+    for user in 0..CAP {
+        let flooding = hit(&user.to_string(), limit(Algorithm::FixedWindow, 1, DAY));
+        assert_eq!(rig.admitted(2, &[&flooding]).await, 1);
+    }
+    assert!(rig.metrics.counters_evicted.get() > 4000);
+    for check in &lasting {
+        assert_eq!(rig.used(check).await, 1);
+    }
 }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::reservations::with_id;
 use super::servers::{Signal, VALKEY, eventually};
 use super::*;
 
@@ -37,9 +36,9 @@ async fn a_call_of_one_step_gives_back_only_its_conditional_takes() {
 async fn a_reserve_frees_its_slot() {
     let rig = Rig::on(VALKEY).await;
     let slots = hit("ann", limit(Algorithm::InFlight, 5, MINUTE));
-    let reserve = |id| with_id(&slots.charge(Charge::WithTheCall), id);
-    rig.read(&reserve(1)).await;
-    hang_up_once_sent(&rig, &[reserve(2)]).await;
+    let reserve = slots.charge(Charge::WithTheCall);
+    rig.read(&reserve).await;
+    hang_up_once_sent(&rig, &[reserve]).await;
     eventually("the undo", async || rig.used(&slots).await == 1).await;
 }
 

@@ -1,14 +1,13 @@
 //! The stores on a simulated clock, with real servers behind them.
 
 mod behaviour;
+mod billing;
 mod cap;
 mod format;
 mod hang_ups;
-mod ledgers;
 mod overload;
 mod parts;
 mod remembered;
-mod reservations;
 pub mod servers;
 mod twins;
 
@@ -18,10 +17,13 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use self::servers::{PATIENCE, Server};
+use super::memory::Memory;
 use super::*;
 use crate::algorithm::{Algorithm, Calendar, Limit, Period};
 use crate::clock::SimulatedTime;
+use crate::telemetry::Metrics;
 use crate::time::{Micros, SECOND};
+use crate::workers::Workers;
 
 const MINUTE: Micros = 60 * SECOND;
 const HOUR: Micros = 60 * MINUTE;
@@ -35,6 +37,10 @@ struct Rig {
     metrics: Arc<Metrics>,
     time: SimulatedTime,
     server: Option<Server>,
+    /// The counters of a store in memory.
+    memory: Option<Arc<Memory>>,
+    /// A second connection to the server, past the remembered refusals.
+    backend: Option<valkey::Valkey>,
 }
 
 impl Rig {
@@ -54,8 +60,16 @@ impl Rig {
         time.set(START);
 
         let metrics = Arc::<Metrics>::default();
+        let memory = Memory::start(capacity, time.clock(), metrics.counters_evicted.clone());
         Self {
-            store: Store::in_memory(capacity, time.clock(), metrics.clone()),
+            store: Store::on_one_node(
+                memory.clone(),
+                memory::MemoryTables::new(capacity),
+                time.clock(),
+                Tasks::without_background(),
+            ),
+            memory: Some(memory),
+            backend: None,
             metrics,
             time,
             server: None,
@@ -81,6 +95,7 @@ impl Rig {
             time.clock(),
             metrics.clone(),
             &workers,
+            Tasks::on(tokio::runtime::Handle::current()),
         )
         .await;
         servers::eventually("a connection", async || store.health().failure().is_none()).await;
@@ -89,7 +104,37 @@ impl Rig {
             metrics,
             time,
             server: Some(server),
+            memory: None,
+            backend: None,
         }
+    }
+
+    /// A rig with a `backend`.
+    async fn with_backend(program: &str) -> Self {
+        let rig = Self::on(program).await;
+        let settings = rig
+            .server()
+            .url()
+            .parse::<valkey::Address>()
+            .unwrap()
+            .into();
+        let workers = Workers::only(tokio::runtime::Handle::current());
+        let backend = valkey::Valkey::start(
+            settings,
+            PATIENCE,
+            rig.time.clock(),
+            workers,
+            rig.metrics.clone(),
+        );
+        backend.first_attempt().await;
+        Self {
+            backend: Some(backend),
+            ..rig
+        }
+    }
+
+    fn in_memory(&self) -> &Memory {
+        self.memory.as_ref().unwrap()
     }
 
     fn server(&self) -> &Server {
@@ -126,11 +171,11 @@ impl Rig {
     }
 }
 
-fn limit(algorithm: Algorithm, rate: u32, window: Micros) -> Limit {
+fn limit(algorithm: Algorithm, rate: u64, window: Micros) -> Limit {
     Limit::new(algorithm, rate, window)
 }
 
-fn monthly(rate: u32, zone: &str) -> Limit {
+fn monthly(rate: u64, zone: &str) -> Limit {
     let calendar = Calendar::new(jiff::tz::TimeZone::get(zone).unwrap(), Period::Month);
     Limit {
         alignment: crate::algorithm::Alignment::Calendar(Arc::new(calendar)),
@@ -180,7 +225,7 @@ impl Check {
         }
     }
 
-    fn resized(&self, rate: u32) -> Self {
+    fn resized(&self, rate: u64) -> Self {
         Self {
             limit: Limit {
                 rate,

@@ -1,5 +1,6 @@
 //! The router, the undo, the fallback and the remembered refusals, over backends that need no server.
 
+use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -8,7 +9,7 @@ use tokio::sync::{Semaphore, oneshot};
 use super::*;
 use crate::algorithm::Algorithm::{FixedWindow, SlidingLog, TokenBucket};
 use crate::store::backend::{Backend, Partition, Timing, Unanswered};
-use crate::store::shared::Options;
+use crate::store::shared::{Options, SharedStore};
 
 /// Counters in memory, of which a step can reach only one descriptor's. A step takes a millisecond.
 struct Partitioned {
@@ -28,16 +29,27 @@ impl Backend for Partitioned {
         Partition::Tag(check.key.tag())
     }
 
+    fn partition_of_key(&self, key: CounterKey) -> Partition {
+        Partition::Tag(key.tag())
+    }
+
+    fn report_health(&self, _: &mut Health) {}
+
     fn is_one_partition(&self) -> bool {
         self.is_mistaken.load(Relaxed)
     }
 
-    async fn apply(&self, checks: Arc<[Check]>, timing: &Timing) -> Result<Readings, Unanswered> {
+    async fn apply(
+        &self,
+        _: Option<Arc<Swap>>,
+        checks: Arc<[Check]>,
+        timing: &Timing,
+    ) -> Result<Readings, Unanswered> {
         if self.is_down.load(Relaxed) {
             return Err(Unanswered::Failed(Cause::Down.because("it is down")));
         }
         self.applied.lock().extend(checks.iter().cloned());
-        let readings = self.memory.apply(&checks);
+        let readings = self.memory.count(&checks);
         let (reply, replied) = oneshot::channel();
         let (replies, timing) = (self.replies.clone(), timing.clone());
         tokio::spawn(async move {
@@ -84,6 +96,7 @@ impl Parts {
             &options,
             time.clock(),
             metrics.clone(),
+            Tasks::without_background(),
         )))
     }
 
@@ -93,7 +106,7 @@ impl Parts {
 
     async fn allows(&self, checks: &[&Check], policy: FailurePolicy) -> Result<bool, Failure> {
         let checks: Arc<[Check]> = checks.iter().copied().cloned().collect();
-        let readings = self.0.apply(checks.clone(), policy, None).await?;
+        let readings = self.0.count(checks.clone(), policy, None).await?;
         Ok(!check::Outcome::of(&checks, &readings).refused)
     }
 
@@ -102,7 +115,7 @@ impl Parts {
     }
 
     fn used(&self, check: &Check) -> u64 {
-        self.backend().memory.apply(&[check.charge(Charge::Never)])[0].before
+        self.backend().memory.count(&[check.charge(Charge::Never)])[0].before
     }
 }
 
@@ -120,7 +133,7 @@ async fn refused_calls_take_no_refill_from_a_shared_bucket() {
     assert!(parts.passes(&[&site.times(900)]).await);
     for (number, algorithm) in Algorithm::RATES.into_iter().cycle().take(40).enumerate() {
         let spent = hit(&number.to_string(), limit(algorithm, 1, HOUR));
-        parts.backend().memory.apply(&[&spent]);
+        parts.backend().memory.count(&[&spent]);
         assert!(!parts.passes(&[&site, &spent]).await);
     }
     let elapsed_millis = (parts.backend().time.get() - START) / 1000;
@@ -195,7 +208,7 @@ async fn a_refund_beside_a_tentative_take_is_not_lost() {
     let held_back = parts.backend().replies.acquire().await;
     let refund = async {
         settle().await;
-        parts.backend().memory.apply(&[site.to(Action::Refund)]);
+        parts.backend().memory.count(&[site.to(Action::Refund)]);
         drop(held_back);
     };
     let call = [&site, &spent];
@@ -208,12 +221,12 @@ async fn a_refusal_that_a_tentative_take_may_have_caused_is_not_remembered() {
     let parts = Parts::new();
     let site = hit("site", limit(FixedWindow, 5, DAY));
     // Another replica takes it all, and then gives it back.
-    let taken_at = parts.backend().memory.apply(&[site.times(5)])[0].at;
+    let taken_at = parts.backend().memory.count(&[site.times(5)])[0].at;
     assert!(!parts.passes(&[&site]).await);
     parts
         .backend()
         .memory
-        .apply(&[site.times(5).to(Action::Undo { taken_at })]);
+        .count(&[site.times(5).to(Action::Undo { taken_at })]);
     assert!(parts.passes(&[&site]).await);
 
     let applied = parts.backend().applied.lock().len();

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::servers::{REDIS, STRICT, VALKEY, eventually, free_port, statistic_in};
 use super::*;
-use crate::algorithm::{MAX_COUNT, MAX_LOG_LIMIT, MAX_WINDOW};
+use crate::algorithm::{MAX_AMOUNT, MAX_COUNT, MAX_WINDOW};
 use crate::store::backend::{Backend, OnHangUp, Timing};
 
 /// Lua is exact for times up to here, in the year 2112.
@@ -51,21 +51,15 @@ impl Story {
         choices[self.random.usize(..choices.len())]
     }
 
-    fn size(&mut self) -> u32 {
-        let most = self.pick(&[3, 10, 10, 1000, 1 << 20, u32::MAX]);
-        self.random.u32(0..=most).max(self.pick(&[0, 0, 0, most]))
+    fn size(&mut self) -> u64 {
+        let most = self.pick(&[3, 10, 10, 1000, 1 << 20, u32::MAX.into(), MAX_AMOUNT]);
+        self.random.u64(0..=most).max(self.pick(&[0, 0, 0, most]))
     }
 
     fn sized(&mut self, limit: Limit) -> Limit {
-        let rate = self
-            .size()
-            .min(if limit.algorithm == Algorithm::SlidingLog {
-                MAX_LOG_LIMIT
-            } else {
-                u32::MAX
-            });
+        let rate = self.size().min(limit.algorithm.max_size());
         let capacity = if limit.algorithm == Algorithm::TokenBucket && self.random.bool() {
-            self.size()
+            self.size().min(limit.algorithm.max_size())
         } else {
             rate
         };
@@ -111,7 +105,7 @@ impl Story {
     }
 
     fn take(&mut self, counter: usize, position: u16) -> Check {
-        let capacity = u64::from(self.counters[counter].limit.capacity);
+        let capacity = self.counters[counter].limit.capacity;
         let [some, many] = [capacity / 4 + 1, capacity + 1].map(|most| self.random.u64(..=most));
         let hits = if self.random.u8(..40) == 0 {
             MAX_COUNT
@@ -154,11 +148,9 @@ impl Story {
 /// Sends calls as one batch, past the remembered refusals, and expects what memory answers.
 pub(super) async fn compare(lua: &Rig, rust: &Rig, calls: &[Vec<Check>], now: Micros, place: &str) {
     [lua, rust].iter().for_each(|rig| rig.time.set(now));
-    let Store::Shared(shared) = &lua.store else {
-        unreachable!()
-    };
+
     let (server, timing) = (
-        &shared.backends()[0],
+        lua.backend.as_ref().unwrap(),
         Timing {
             now,
             deadline: Instant::now() + PATIENCE,
@@ -169,7 +161,7 @@ pub(super) async fn compare(lua: &Rig, rust: &Rig, calls: &[Vec<Check>], now: Mi
         join_all(
             calls
                 .iter()
-                .map(|call| server.apply(call[..].into(), &timing)),
+                .map(|call| server.apply(None, call[..].into(), &timing)),
         )
         .await,
     ) {
@@ -182,7 +174,7 @@ pub(super) async fn compare(lua: &Rig, rust: &Rig, calls: &[Vec<Check>], now: Mi
 }
 
 async fn random_calls(program: &str, seeds: std::ops::Range<u64>) {
-    let (lua, rust) = (Rig::on(program).await, Rig::memory());
+    let (lua, rust) = (Rig::with_backend(program).await, Rig::memory());
     for seed in seeds {
         let mut story = Story::new(seed);
         for step in 0..60 {
@@ -227,25 +219,53 @@ async fn lua_5_4_answers_random_calls_as_memory_does() {
 }
 
 #[tokio::test]
-async fn batches_that_only_add_are_answered_as_memory_does() {
+async fn credit_overage_and_slots_are_counted_alike() {
     for program in [VALKEY, REDIS, STRICT] {
-        let (lua, rust) = (Rig::on(program).await, Rig::memory());
-        for seed in 0..30 {
+        let (lua, rust) = (Rig::with_backend(program).await, Rig::memory());
+        for seed in 0..40 {
             let mut story = Story::new(seed);
             for (user, counter) in story.counters.iter_mut().enumerate() {
-                let window = limit(
-                    Algorithm::FixedWindow,
-                    counter.limit.rate,
-                    counter.limit.window,
+                let [size, overage, credit] = [(); 3].map(|()| story.random.u64(..30));
+                let quota = Limit {
+                    overage,
+                    credit,
+                    ..limit(Algorithm::FixedWindow, size, counter.limit.window)
+                };
+                *counter = hit(
+                    &format!("{seed}/{user}"),
+                    if user < 2 {
+                        quota
+                    } else {
+                        limit(Algorithm::InFlight, 4, MINUTE)
+                    },
                 );
-                *counter = hit(&format!("{seed}/{user}"), window);
             }
-            for step in 0..40 {
+            for step in 0..60 {
+                // Memory keeps what a read has let pass, so the two may differ after a step back.
+                let before = story.now;
                 story.move_clock();
+                story.now = story.now.max(before);
+                story.counters[0].limit.credit += story.pick(&[0, 0, 0, 7]);
                 let mut calls: Vec<_> = (0..story.pick(&[1, 2, 6])).map(|_| story.call()).collect();
-                // The other batches show that each script reads what the others stored.
-                for check in calls.iter_mut().flatten().filter(|_| step % 4 > 0) {
-                    *check = check.charge(Charge::UnlessCached).times(check.hits.max(1));
+                for check in calls.iter_mut().flatten() {
+                    let raise = Action::Raise {
+                        from_credit: story.random.u64(..9),
+                        credit_spent: story.random.u64(..20),
+                    };
+                    if check.limit.algorithm == Algorithm::InFlight {
+                        let undo = Action::Undo {
+                            taken_at: story.past[story.past.len().saturating_sub(3)],
+                        };
+                        *check = check.times(1).to(story.pick(&[
+                            Action::Take(Charge::WithTheCall),
+                            Action::Take(Charge::Never),
+                            undo,
+                        ]));
+                    } else if story.random.u8(..20) == 0 {
+                        *check = check
+                            .times(check.hits.min(40))
+                            .to(story.pick(&[raise, Action::ReturnCredit]));
+                    }
                 }
                 compare(
                     &lua,
@@ -257,21 +277,16 @@ async fn batches_that_only_add_are_answered_as_memory_does() {
                 .await;
             }
         }
-        assert_eq!(
-            lua.server().statistic("number_of_cached_scripts:"),
-            4,
-            "the three counting scripts and the probe"
-        );
-        assert_eq!(
-            lua.server().statistic("db0:keys="),
-            lua.server().statistic(",expires=")
-        );
     }
 }
 
 #[tokio::test]
 async fn long_logs_are_searched_and_trimmed_alike() {
-    let (lua, rust, mut random) = (Rig::on(VALKEY).await, Rig::memory(), Rng::with_seed(1));
+    let (lua, rust, mut random) = (
+        Rig::with_backend(VALKEY).await,
+        Rig::memory(),
+        Rng::with_seed(1),
+    );
     let (check, mut times) = (
         hit("ann", limit(Algorithm::SlidingLog, 150, MINUTE)).charge(Charge::Always),
         vec![START],

@@ -1,15 +1,15 @@
 //! Sends the jobs that leave for a primary together, in as few requests as the store allows.
 
-use bytes::Bytes;
 use futures_util::future::join_all;
 
 use super::address::Endpoint;
-use super::capabilities::{Capabilities, Reach, Scripts, TimeSource};
-use super::connection::{Asking, CommandError, Connection, into_bytes};
-use super::counting::CountingScript;
+use super::capabilities::{Capabilities, Scripts, TimeSource};
+use super::connection::{Asking, CommandError, Connection, into_bytes, slot_of};
+use super::counting::{self, Header};
 use super::job::{Job, JobError, JobResult, Keys, Redirect, Route};
 use super::probe::EXPIRY_MARGIN;
-use super::script::{Header, Unusable};
+use super::replay::{self, Problem};
+
 use super::{Context, commands};
 use crate::clock::Clock;
 use crate::store::Cause;
@@ -54,11 +54,6 @@ impl Sender<'_> {
                     .observe(jobs.len() as f64);
                 let keys = Keys::of(&jobs, &self.context.settings.key_prefix);
                 match (method, self.capabilities.scripts) {
-                    _ if !keys.of_ledgers.is_empty()
-                        && self.capabilities.reach() == Reach::OneKey =>
-                    {
-                        self.fail(jobs, CommandError::needs_hash_tags())
-                    }
                     (Method::PlainCommands, _) => self.run_commands(jobs, keys).await,
                     (_, Some(scripts)) => self.run_script(jobs, keys, method, scripts).await,
                     (_, None) => self.fail(
@@ -104,17 +99,22 @@ impl Sender<'_> {
         } else {
             self.capabilities
         };
-        let partition = capabilities.partition(&job.checks[0]);
-        if job.checks[1..]
+        let partition = match &job.swap {
+            Some(swap) => capabilities.partition_of_key(swap.key),
+            None => capabilities.partition(&job.checks[0]),
+        };
+        if job
+            .checks
             .iter()
             .any(|check| capabilities.partition(check) != partition)
         {
             return None;
         }
-        if job
-            .checks
-            .iter()
-            .all(|check| capabilities.uses_plain_commands(check))
+        if job.swap.is_none()
+            && job
+                .checks
+                .iter()
+                .all(|check| capabilities.uses_plain_commands(check))
         {
             return Some(Method::PlainCommands);
         }
@@ -146,18 +146,15 @@ impl Sender<'_> {
         method: Method,
         scripts: Scripts,
     ) -> Reply {
-        let counting = CountingScript::cheapest_for(&jobs);
-        let mut header = self.header(scripts, keys.counters).encode();
-        let input = counting.encode(&jobs, &keys, &mut header);
+        let (script, arguments) = counting::encode(&jobs, &keys, self.header(scripts));
         let key_count = keys.names.len();
         let declared = if method == Method::CrossSlotScript {
             0
         } else {
             key_count
         };
-        keys.names.extend([header.freeze(), input]);
-        let reply = counting
-            .script()
+        keys.names.extend(arguments);
+        let reply = script
             .run(
                 self.connection,
                 declared,
@@ -168,7 +165,11 @@ impl Sender<'_> {
         keys.names.truncate(key_count);
 
         let decoded = match reply {
-            Ok(reply) => counting.decode(&jobs, &keys, into_bytes(reply)),
+            Ok(reply) => replay::decode(
+                &jobs,
+                &keys,
+                reply.into_array().into_iter().map(into_bytes).collect(),
+            ),
             Err(error) => return self.fail(jobs, error),
         };
         let Some(decoded) = decoded else {
@@ -177,9 +178,9 @@ impl Sender<'_> {
                 CommandError::Broken("the reply is not the script's".into()),
             );
         };
-        let results = decoded.into_iter().map(|result| {
-            result.map_err(|(position, reason)| self.unusable(&keys.names[position], reason))
-        });
+        let results = decoded
+            .into_iter()
+            .map(|result| result.map_err(|problem| self.describe(problem, &keys)));
         Reply {
             results: results.collect(),
             jobs,
@@ -187,7 +188,7 @@ impl Sender<'_> {
         }
     }
 
-    fn header(&self, scripts: Scripts, counters: usize) -> Header {
+    fn header(&self, scripts: Scripts) -> Header {
         let clock = &self.context.clock;
         let (time, expiry_margin) = match (clock, scripts.time) {
             (Clock::System, TimeSource::Store) => (None, 0),
@@ -200,7 +201,6 @@ impl Sender<'_> {
             time,
             expiry_margin,
             has_pxat: scripts.has_pxat,
-            counters,
         }
     }
 
@@ -213,22 +213,22 @@ impl Sender<'_> {
         }
     }
 
-    fn unusable(&self, key: &Bytes, reason: Unusable) -> JobError {
-        match reason {
-            Unusable::NotLocal => JobError::Redirect(Redirect::NotLocal),
-            Unusable::Refused => JobError::Failed(Cause::Rejected.because(format_args!(
-                "{}: the store refuses a command that ledgers and reservations need; `headgate doctor` says which",
-                self.endpoint
-            ))),
+    fn describe(&self, problem: Problem, keys: &Keys) -> JobError {
+        let cause = match problem {
+            Problem::NotLocal => return JobError::Redirect(Redirect::NotLocal),
+            Problem::Conflict(found) => return JobError::Conflict(found),
+            Problem::Full(error) => error,
             // The reference's keys hold clients' values, which may be secret.
-Unusable::Malformed if  self.context.settings.envoy_keys => JobError::Failed(Cause::Rejected.because(format_args!(
-"{}: a key in slot {} does not hold a counter; delete it", self.endpoint, super::connection::slot_of(key)))),
-Unusable::Malformed => JobError::Failed(Cause::Rejected.because(format_args!(
-                "{}: the key {} does not hold a counter; delete it",
-                self.endpoint,
-                key.escape_ascii()
-            ))),
-        }
+            Problem::Malformed(position) if self.context.settings.envoy_keys => format!(
+                "a key in slot {} does not hold a counter; delete it",
+                slot_of(&keys.names[position])
+            ),
+            Problem::Malformed(position) => format!(
+                "the key {} does not hold a counter; delete it",
+                keys.names[position].escape_ascii()
+            ),
+        };
+        JobError::Failed(Cause::Rejected.because(format_args!("{}: {cause}", self.endpoint)))
     }
 
     fn job_error(&self, error: &CommandError) -> JobError {

@@ -58,7 +58,7 @@ impl Traffic {
                 }
             }
             Err(JobError::Failed(failure)) => self.last_rejection = Some((now, failure.clone())),
-            Err(JobError::Redirect(_)) => {}
+            Err(JobError::Redirect(_) | JobError::Conflict(_)) => {}
         }
     }
 }

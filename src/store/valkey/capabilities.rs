@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::store::backend::Partition;
-use crate::store::{Action, Charge, Check};
+use crate::store::{Action, Charge, Check, CounterKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
@@ -79,11 +79,21 @@ impl Capabilities {
     pub fn partition(self, check: &Check) -> Option<Partition> {
         let is_envoy_key = check.envoy_key.is_some();
         match self.reach() {
+            _ if !is_envoy_key => self.partition_of_key(check.key),
             Reach::AllKeys => Some(Partition::WholeStore),
             // Each plain command is redirected on its own, so such a job must have one key.
-            Reach::CrossSlot if !(is_envoy_key && self.plain_commands) => None,
-            Reach::OneTag if !is_envoy_key => Some(Partition::Tag(check.key.tag())),
+            Reach::CrossSlot if !self.plain_commands => None,
             _ => Some(Partition::of_counter(check)),
+        }
+    }
+
+    /// The same for one of Headgate's own keys.
+    pub fn partition_of_key(self, key: CounterKey) -> Option<Partition> {
+        match self.reach() {
+            Reach::AllKeys => Some(Partition::WholeStore),
+            Reach::CrossSlot => None,
+            Reach::OneTag => Some(Partition::Tag(key.tag())),
+            Reach::OneKey => Some(Partition::Counter(key)),
         }
     }
 }

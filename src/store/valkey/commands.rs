@@ -7,8 +7,9 @@ use futures_util::future::{join, join_all};
 
 use super::connection::{Asking, CommandError, Connection, Value};
 use super::job::{Job, Keys};
-use crate::algorithm::{FixedWindow, MAX_COUNT};
-use crate::store::evaluate::replay_on_windows;
+use crate::algorithm::{Counter, FixedWindow, MAX_COUNT};
+use crate::store::check::Outcome;
+use crate::store::evaluate::evaluate_among;
 use crate::store::{Action, Charge, Check, Readings};
 use crate::time::SECOND;
 
@@ -20,6 +21,13 @@ struct Change {
     window_end: u64,
 }
 
+/// A key's count before the batch.
+enum Counted {
+    Added(u64),
+    /// The store is full, and gave this error.
+    Unwritten(u64, CommandError),
+}
+
 /// Returns the result of each job. A job fails if any of its keys does.
 pub async fn run(
     connection: &Connection,
@@ -28,7 +36,7 @@ pub async fn run(
     asking: Asking,
 ) -> Vec<Result<Readings, CommandError>> {
     let mut changes = vec![Change::default(); keys.names.len()];
-    for (job, positions) in keys.by_job(jobs) {
+    for (job, _, positions) in keys.by_job(jobs) {
         for (check, &position) in job.checks.iter().zip(positions) {
             let window_end = check.limit.window_end(job.timing.now);
             // A calendar month can outlast the 30 days of its unit.
@@ -47,18 +55,29 @@ pub async fn run(
         .map(|(name, change)| add(connection, Value::Bytes(name.clone()), change, asking));
     let counts = join_all(counts).await;
 
-    let window = |(change, count): (&Change, &Result<u64, _>)| FixedWindow {
-        end: change.window_end,
-        count: *count.as_ref().unwrap_or(&0),
+    let window = |(change, count): (&Change, &Result<Counted, _>)| {
+        Counter::FixedWindow(FixedWindow::new(
+            change.window_end,
+            match count {
+                Ok(Counted::Added(before) | Counted::Unwritten(before, _)) => *before,
+                Err(_) => 0,
+            },
+        ))
     };
     let mut windows: Vec<_> = changes.iter().zip(&counts).map(window).collect();
     let mut results = Vec::with_capacity(jobs.len());
-    for (job, positions) in keys.by_job(jobs) {
+    for (job, _, positions) in keys.by_job(jobs) {
         let checks: Vec<_> = job.checks.iter().map(as_applied).collect();
-        let readings = replay_on_windows(&checks, positions, &mut windows, job.timing.now);
+        let readings = evaluate_among(&checks, positions, &mut windows, job.timing.now);
+        // A full store can still say who is over a limit.
+        let is_refused = Outcome::of(&checks, &readings).refused;
         let error = positions
             .iter()
-            .find_map(|&position| counts[position].clone().err());
+            .find_map(|&position| match &counts[position] {
+                Ok(Counted::Unwritten(_, error)) if !is_refused => Some(error.clone()),
+                Ok(_) => None,
+                Err(error) => Some(error.clone()),
+            });
         results.push(error.map_or(Ok(readings), Err));
     }
     results
@@ -70,12 +89,12 @@ async fn add(
     key: Value,
     change: &Change,
     asking: Asking,
-) -> Result<u64, CommandError> {
+) -> Result<Counted, CommandError> {
     let incrby = connection.call_with(asking, "INCRBY", vec![key.clone(), change.hits.into()]);
     let expire = connection.call_with(
         asking,
         "EXPIRE",
-        vec![key, (change.lifetime_seconds as i64).into()],
+        vec![key.clone(), (change.lifetime_seconds as i64).into()],
     );
     // The hits are counted even if EXPIRE fails, and the key's next call sets its expiry again.
     match join(incrby, expire).await.0 {
@@ -83,10 +102,27 @@ async fn add(
             let count = count.as_i64().ok_or_else(|| {
                 CommandError::Broken("the reply to INCRBY is not a number".into())
             })?;
-            Ok(count.saturating_sub(change.hits).clamp(0, MAX_COUNT as i64) as u64)
+            Ok(Counted::Added(
+                count.saturating_sub(change.hits).clamp(0, MAX_COUNT as i64) as u64,
+            ))
         }
         // A client that has driven its count this high must still be refused.
-        Err(CommandError::Reply(text)) if text.contains("would overflow") => Ok(MAX_COUNT),
+        Err(CommandError::Reply(text)) if text.contains("would overflow") => {
+            Ok(Counted::Added(MAX_COUNT))
+        }
+        Err(error) if error.code() == "OOM" => {
+            match connection.call_with(asking, "MGET", vec![key]).await {
+                Ok(stored) => {
+                    let count = stored
+                        .into_array()
+                        .first()
+                        .and_then(Value::as_u64)
+                        .unwrap_or(0);
+                    Ok(Counted::Unwritten(count.min(MAX_COUNT), error))
+                }
+                Err(_) => Err(error),
+            }
+        }
         Err(error) => Err(error),
     }
 }

@@ -36,7 +36,7 @@ pub enum WhenSplit {
 
 impl Valkey {
     /// Runs a script that returns a list of texts, on the keys that have these `names` in one `group`.
-    pub(in crate::store) async fn run_on_group(
+    pub(super) async fn run_on_group(
         &self,
         script: &Script,
         group: &str,
@@ -133,6 +133,30 @@ impl Valkey {
             })
     }
 
+    /// One section of a primary's `INFO`, or `None` if it will not give that.
+    pub(super) async fn info(
+        &self,
+        endpoint: &Endpoint,
+        section: &'static str,
+    ) -> Result<Option<String>, Failure> {
+        let asked = async {
+            self.control_connection(endpoint)
+                .await?
+                .call("INFO", vec![section.into()])
+                .await
+        };
+        match timeout(TIME_LIMIT, asked)
+            .await
+            .unwrap_or(Err(CommandError::late(TIME_LIMIT)))
+        {
+            Err(error) if error.is_fatal() => {
+                self.control.0.lock().remove(endpoint);
+                Err(Cause::Down.because(format_args!("{endpoint}: {error}")))
+            }
+            reply => Ok(reply.ok().and_then(|info| info.as_string())),
+        }
+    }
+
     async fn control_connection(
         &self,
         endpoint: &Endpoint,
@@ -151,4 +175,8 @@ impl Valkey {
         let connection = Arc::new(self.context.dialer.dial(endpoint).await?);
         Ok(dialled.insert(connection).clone())
     }
+}
+
+pub(super) fn malformed_reply() -> Failure {
+    Cause::Rejected.because("the reply is not the script's")
 }

@@ -9,9 +9,10 @@ use tokio::sync::oneshot;
 use super::address::Endpoint;
 use super::keys::KeyWriter;
 use crate::store::backend::Timing;
-use crate::store::{Action, Check, CounterKey, Failure, Readings};
+use crate::store::{Check, CounterKey, Failure, Readings, Swap};
 
 pub struct Job {
+    pub swap: Option<Arc<Swap>>,
     pub checks: Arc<[Check]>,
     pub timing: Timing,
     pub route: Route,
@@ -35,6 +36,8 @@ pub struct Route {
 pub enum JobError {
     /// The job certainly did not run, so it can be sent again.
     Redirect(Redirect),
+    /// Its swap found this value, so nothing ran.
+    Conflict(Bytes),
     Failed(Failure),
 }
 
@@ -60,26 +63,19 @@ impl Job {
         }
     }
 
-    /// Whether the job need not be sent, because its caller has gone. A settle must free its slot all the same.
+    /// Whether the job need not be sent, because its caller has gone.
     pub fn is_abandoned(&self) -> bool {
-        let is_unwanted = self.answer.is_closed() || self.timing.is_abandoned();
-        is_unwanted
-            && !self
-                .checks
-                .iter()
-                .all(|check| check.action == Action::Settle)
+        self.answer.is_closed() || self.timing.is_abandoned()
     }
 }
 
 /// The distinct keys of some jobs, so that each is read and written once.
 pub struct Keys {
-    /// The counters come first, and then the hashes that hold their ledgers' rows.
     pub names: Vec<Bytes>,
-    pub counters: usize,
     /// For each check of the jobs in turn, the position of its key in `names`.
     pub of_checks: Vec<usize>,
-    /// The same for the key that holds the row, for each check that has a ledger.
-    pub of_ledgers: Vec<usize>,
+    /// The same for each swap.
+    of_swaps: Vec<usize>,
 }
 
 impl Keys {
@@ -92,7 +88,15 @@ impl Keys {
         // The scripts' two other arguments are added to the names.
         let mut names = Vec::with_capacity(checks + 2);
         let mut of_checks = Vec::with_capacity(checks);
+        let mut of_swaps = Vec::new();
         for job in jobs {
+            if let Some(swap) = &job.swap {
+                let position = *own_keys.entry(swap.key).or_insert(names.len());
+                if position == names.len() {
+                    names.push(writer.own_key(swap.key));
+                }
+                of_swaps.push(position);
+            }
             for check in job.checks.iter() {
                 let next = names.len();
                 let position = if check.envoy_key.is_some() {
@@ -108,41 +112,26 @@ impl Keys {
                 of_checks.push(position);
             }
         }
-        let mut keys = Self {
-            counters: names.len(),
+        Self {
             names,
             of_checks,
-            of_ledgers: Vec::new(),
-        };
-        let checks = jobs.iter().flat_map(|job| job.checks.iter());
-        if checks.clone().any(|check| check.ledger.is_some()) {
-            keys.add_ledgers(checks, prefix);
-        }
-        keys
-    }
-
-    /// A counter has one ledger in a batch. Two counters seldom share a hash, and it is then named twice.
-    fn add_ledgers<'a>(&mut self, checks: impl Iterator<Item = &'a Check>, prefix: &str) {
-        // A ledger's key is up to twice as long as a counter's.
-        let mut writer = KeyWriter::new(prefix, 2 * self.counters);
-        let mut of_counters = vec![None; self.counters];
-        self.names.reserve(self.counters + 2);
-        self.of_ledgers.reserve(self.of_checks.len());
-        for (check, &counter) in checks.zip(&self.of_checks) {
-            let Some(entry) = &check.ledger else { continue };
-            let position = of_counters[counter].get_or_insert_with(|| {
-                self.names
-                    .push(writer.ledger_key(entry.ledger, check.key.tag()));
-                self.names.len() - 1
-            });
-            self.of_ledgers.push(*position);
+            of_swaps,
         }
     }
 
-    /// Each job with the positions of its checks' keys.
-    pub fn by_job<'a>(&'a self, jobs: &'a [Job]) -> impl Iterator<Item = (&'a Job, &'a [usize])> {
-        let mut rest = &self.of_checks[..];
-        jobs.iter()
-            .map(move |job| (job, rest.split_off(..job.checks.len()).unwrap_or_default()))
+    /// Each job with the position of its swap's key, and those of its checks' keys.
+    pub fn by_job<'a>(
+        &'a self,
+        jobs: &'a [Job],
+    ) -> impl Iterator<Item = (&'a Job, Option<usize>, &'a [usize])> {
+        let (mut of_swaps, mut of_checks) = (self.of_swaps.iter().copied(), &self.of_checks[..]);
+        jobs.iter().map(move |job| {
+            let swap = job.swap.as_ref().and_then(|_| of_swaps.next());
+            (
+                job,
+                swap,
+                of_checks.split_off(..job.checks.len()).unwrap_or_default(),
+            )
+        })
     }
 }

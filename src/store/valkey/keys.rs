@@ -5,13 +5,12 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bytes::{BufMut, Bytes, BytesMut};
 
 use super::connection::slot_of;
-use crate::store::{Check, CounterKey, LedgerId};
+use crate::store::{Check, CounterKey};
 use crate::time::{Micros, SECOND};
 
 /// The version of the stored format, which is part of every key.
 pub const VERSION: &str = "hg1:";
-/// The version of the form of a ledger's rows.
-const LEDGER_VERSION: &[u8] = b"l1:";
+
 /// Characters of the hash in a key, which hold 96 bits. With more, a bucket outgrows the 64 bytes that
 /// Valkey gives a small key.
 const HASH_LENGTH: usize = 16;
@@ -36,40 +35,28 @@ impl<'a> KeyWriter<'a> {
 
     /// The key of a check that was made at `now`, by the replica's clock.
     pub fn key(&mut self, check: &Check, now: Micros) -> Bytes {
-        self.buffer.put_slice(self.prefix.as_bytes());
-        if let Some(envoy_key) = &check.envoy_key {
-            let window_start = check.limit.window_start(now) / SECOND;
-            self.buffer.put_slice(envoy_key);
-            self.buffer.put_slice(window_start.to_string().as_bytes());
-        } else {
-            let hash = base64_of(&check.key);
-            for part in [
-                VERSION.as_bytes(),
-                b"{",
-                &hash[..TAG_LENGTH],
-                b"}",
-                &hash[TAG_LENGTH..HASH_LENGTH],
-            ] {
-                self.buffer.put_slice(part);
-            }
-        }
-        self.buffer.split().freeze()
+        let Some(envoy_key) = &check.envoy_key else {
+            return self.own_key(check.key);
+        };
+        let window_start = check.limit.window_start(now) / SECOND;
+        self.join(&[envoy_key, window_start.to_string().as_bytes()])
     }
 
-    /// The key of the rows that a ledger has for the counters with one hash tag.
-    pub fn ledger_key(&mut self, ledger: LedgerId, tag: u32) -> Bytes {
-        let mut id = [0; 12];
-        let written = STANDARD_NO_PAD.encode_slice(ledger.0, &mut id);
-        debug_assert_eq!(written, Ok(id.len()));
-        for part in [
-            self.prefix.as_bytes(),
+    pub fn own_key(&mut self, key: CounterKey) -> Bytes {
+        let hash = base64_of(&key);
+        self.join(&[
             VERSION.as_bytes(),
             b"{",
-            &tag_text(tag),
+            &hash[..TAG_LENGTH],
             b"}",
-            LEDGER_VERSION,
-            &id,
-        ] {
+            &hash[TAG_LENGTH..HASH_LENGTH],
+        ])
+    }
+
+    /// The prefix, followed by these parts.
+    pub fn join(&mut self, parts: &[&[u8]]) -> Bytes {
+        self.buffer.put_slice(self.prefix.as_bytes());
+        for part in parts {
             self.buffer.put_slice(part);
         }
         self.buffer.split().freeze()
@@ -91,9 +78,13 @@ pub fn domain_key(prefix: &str, domain: &str, name: impl std::fmt::Display) -> B
 /// The Cluster slot of a check's key.
 pub fn slot(prefix: &str, check: &Check, now: Micros) -> u16 {
     match check.envoy_key {
-        None => slot_of(&base64_of(&check.key)[..TAG_LENGTH]),
+        None => slot_of_key(check.key),
         Some(_) => slot_of(&KeyWriter::new(prefix, 4).key(check, now)),
     }
+}
+
+pub fn slot_of_key(key: CounterKey) -> u16 {
+    slot_of(&base64_of(&key)[..TAG_LENGTH])
 }
 
 /// This alphabet has no `_`, which all of the reference's keys have, so the two kinds cannot collide.

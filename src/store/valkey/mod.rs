@@ -1,25 +1,29 @@
 //! Counters in Valkey or Redis: one server, a proxy, a primary behind sentinels, or a Cluster.
 //!
 //! A job goes from here to a `primary`, through its `pipeline`, and out in a `batch`. The batch uses
-//! one of the `counting` scripts or plain `commands`, as the store's `capabilities` allow.
-//! Scripts that no decision waits for, as for `records` and for reading a `ledger`, go through `control`.
+//! the `counting` script or plain `commands`, as the store's `capabilities` allow, and `replay` reads the reply.
+//! Scripts that no decision waits for, as for `records` and `tables`, go through `control`.
 
 mod address;
 mod batch;
 mod breaker;
 mod capabilities;
-mod checks;
+
 mod commands;
 mod connection;
 mod control;
 mod counting;
 mod discovery;
-mod general;
+
 mod greeting;
+mod history;
 mod inspection;
 mod job;
 mod keys;
-mod ledger;
+mod old_ledger;
+mod replay;
+mod tables;
+
 mod monitor;
 mod pipeline;
 mod primary;
@@ -27,10 +31,7 @@ mod probe;
 mod records;
 mod script;
 mod sentinel;
-mod signing_keys;
-mod stored_windows;
-mod sums;
-mod takes;
+
 mod topology;
 
 use std::sync::Arc;
@@ -48,14 +49,10 @@ use self::discovery::Discovery;
 pub use self::inspection::{Inspection, inspect};
 use self::job::{Job, JobError, Redirect, Route};
 use self::primary::Primary;
-pub use self::records::{
-    BUCKETS, Gap, LogPosition, RecordId, RecordWrite, StoredRecords, Written, bucket_of,
-};
-pub(super) use self::script::Script;
-pub use self::signing_keys::{SignerId, SigningKey};
+
 use self::topology::Topology;
 use super::backend::{Backend, Partition, Timing, Unanswered};
-use super::{Cause, Check, Failure, PrimaryHealth, Readings};
+use super::{Cause, Check, CounterKey, Failure, Health, Readings, Swap};
 use crate::clock::Clock;
 use crate::telemetry::Metrics;
 use crate::time::Micros;
@@ -194,12 +191,12 @@ impl Valkey {
         self.topology.first_attempt().await;
     }
 
-    pub fn layout(&self) -> &Layout {
-        &self.context.settings.address.layout
-    }
-
-    pub fn health(&self) -> Result<Vec<PrimaryHealth>, Failure> {
-        self.topology.health()
+    fn slot_of_key(&self, key: CounterKey) -> u16 {
+        if self.context.is_cluster() {
+            keys::slot_of_key(key)
+        } else {
+            0
+        }
     }
 
     fn slot(&self, check: &Check, now: Micros) -> u16 {
@@ -221,6 +218,23 @@ impl Backend for Valkey {
             .unwrap_or_else(|| Partition::Primary(self.topology.owner_index(self.slot(check, now))))
     }
 
+    fn partition_of_key(&self, key: CounterKey) -> Partition {
+        let partition = self
+            .context
+            .capabilities()
+            .and_then(|capabilities| capabilities.partition_of_key(key));
+        partition
+            .unwrap_or_else(|| Partition::Primary(self.topology.owner_index(self.slot_of_key(key))))
+    }
+
+    fn report_health(&self, health: &mut Health) {
+        health.kind = self.context.settings.address.layout.name();
+        match self.topology.health() {
+            Ok(primaries) => health.primaries.extend(primaries),
+            Err(failure) => health.error = Some(failure.to_string()),
+        }
+    }
+
     fn is_one_partition(&self) -> bool {
         self.context
             .capabilities()
@@ -228,13 +242,23 @@ impl Backend for Valkey {
     }
 
     /// Only a job that certainly did not run is sent again.
-    async fn apply(&self, checks: Arc<[Check]>, timing: &Timing) -> Result<Readings, Unanswered> {
-        let slot = self.slot(&checks[0], timing.now);
+    async fn apply(
+        &self,
+        swap: Option<Arc<Swap>>,
+        checks: Arc<[Check]>,
+        timing: &Timing,
+    ) -> Result<Readings, Unanswered> {
+        let first_key = swap.as_ref().map_or_else(|| checks[0].key, |swap| swap.key);
+        let slot = match &swap {
+            Some(swap) => self.slot_of_key(swap.key),
+            None => self.slot(&checks[0], timing.now),
+        };
         let mut route = Route::default();
         let mut redirected_to: Option<Arc<Primary>> = None;
         for redirects in 0.. {
             let (answer, answered) = oneshot::channel();
             let job = Job {
+                swap: swap.clone(),
                 checks: checks.clone(),
                 timing: timing.clone(),
                 route,
@@ -249,6 +273,7 @@ impl Backend for Valkey {
             let redirect = match timeout_at(timing.deadline, answered).await {
                 Ok(Ok(Ok(readings))) => return Ok(readings),
                 Ok(Ok(Err(JobError::Redirect(redirect)))) => redirect,
+                Ok(Ok(Err(JobError::Conflict(found)))) => return Err(Unanswered::Conflict(found)),
                 Ok(Ok(Err(JobError::Failed(failure)))) => return Err(Unanswered::Failed(failure)),
                 Ok(Err(_dropped)) if Instant::now() < timing.deadline => {
                     return Err(Unanswered::Failed(
@@ -269,7 +294,7 @@ impl Backend for Valkey {
                 }
                 Redirect::NotLocal => {}
                 Redirect::TryAgain
-                    if route.alone && checks.iter().any(|check| check.key != checks[0].key) =>
+                    if route.alone && checks.iter().any(|check| check.key != first_key) =>
                 {
                     return Err(Unanswered::Split);
                 }

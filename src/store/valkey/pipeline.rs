@@ -31,8 +31,6 @@ const MAX_HOLD: Duration = Duration::from_millis(2);
 /// calls, so the number is lower there.
 const SPLIT_ABOVE: usize = 64;
 const SPLIT_ABOVE_IN_CLUSTER: usize = 44;
-/// A ledger doubles the store's work for a call, so the number is lower for those too.
-const SPLIT_ABOVE_WITH_LEDGERS: usize = 44;
 
 /// Returns when the queue is closed and empty, or with the error that ended the connection.
 /// `sender` is asked for each batch, since what the store allows can change.
@@ -85,11 +83,7 @@ pub async fn run<'a>(
                 let now = Instant::now();
                 let sender = sender();
                 let waiting = queue.len() + 1;
-                let most = if first.checks.iter().any(|check| check.ledger.is_some()) {
-                    pacing.most_jobs_with_ledgers(waiting)
-                } else {
-                    pacing.most_jobs(waiting, split_above)
-                };
+                let most = pacing.most_jobs(waiting, split_above);
                 let jobs = fill_batch(first, queue, most, breaker, now, pacing.expected_round_trip());
                 if !jobs.is_empty() {
                     pacing.note_send(now);
@@ -131,7 +125,7 @@ fn fill_batch(
             let failure = breaker.describe(Cause::Overloaded, "too many calls are waiting");
             job.finish(Err(JobError::Failed(failure)));
         } else {
-            weight += backend::weight(&job.checks);
+            weight += backend::weight(&job.checks) + usize::from(job.swap.is_some());
             jobs.push(job);
         }
         next = if weight < MAX_STEP_WEIGHT && jobs.len() < most_jobs {
@@ -192,15 +186,6 @@ impl Pacing {
     fn most_jobs(&self, waiting: usize, split_above: usize) -> usize {
         if self.sent.is_empty() && waiting > split_above {
             waiting - waiting / 4
-        } else {
-            waiting
-        }
-    }
-
-    /// With ledgers, the store is as slow as the worker. So up to half is left, and the next batch is ready in time.
-    fn most_jobs_with_ledgers(&self, waiting: usize) -> usize {
-        if self.sent.is_empty() {
-            SPLIT_ABOVE_WITH_LEDGERS.max(waiting / 2).min(waiting)
         } else {
             waiting
         }
@@ -289,11 +274,9 @@ mod tests {
         let mut pacing = Pacing::new(Duration::from_millis(1), now);
         assert_eq!(pacing.most_jobs(64, SPLIT_ABOVE), 64);
         assert_eq!(pacing.most_jobs(128, SPLIT_ABOVE), 96);
-        let with_ledgers = [44, 64, 200].map(|waiting| pacing.most_jobs_with_ledgers(waiting));
-        assert_eq!(with_ledgers, [44, 44, 100]);
+
         pacing.note_send(now);
         assert_eq!(pacing.most_jobs(128, SPLIT_ABOVE), 128);
-        assert_eq!(pacing.most_jobs_with_ledgers(128), 128);
     }
 
     #[test]

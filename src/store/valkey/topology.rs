@@ -135,6 +135,15 @@ impl Topology {
             .await;
     }
 
+    pub fn endpoints(&self) -> Vec<Endpoint> {
+        self.table
+            .load()
+            .primaries
+            .iter()
+            .map(|primary| primary.endpoint.clone())
+            .collect()
+    }
+
     /// The state of each primary, or why none is known.
     pub fn health(&self) -> Result<Vec<PrimaryHealth>, Failure> {
         let table = self.table.load();

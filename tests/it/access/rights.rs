@@ -146,6 +146,7 @@ async fn manage_calls_are_logged_by_name_and_no_token_is() {
     assert_eq!(status("/v1/check", ADMIN_TOKEN).await, 403);
     assert_eq!(status("/v1/reset", &token_of("support")).await, 200);
     let reset = v1::ResetRequest {
+        limit: String::new(),
         domain: "mail".to_owned(),
         descriptors: check_request("mail", &["user=a"]).descriptors,
     };

@@ -61,7 +61,7 @@ async fn a_replica_that_is_cut_off_keeps_its_records_and_catches_up() {
 
     relay.point_to(crate::support::process::free_port());
     relay.silence();
-    far.process.logged("cannot read clients' records").await;
+    far.process.logged("cannot follow clients' records").await;
     set(&near, tenant("acme", json!({"plan": "pro"}))).await;
     near.admin(
         "/v1/clients/delete",
@@ -108,39 +108,38 @@ async fn a_failover_keeps_what_the_new_primary_has() {
 }
 
 #[tokio::test]
-async fn a_store_that_comes_back_empty_is_mended_by_an_export_and_an_import() {
+async fn a_store_that_comes_back_empty_gets_its_records_and_its_usage_back() {
     let mut valkey = Valkey::start().await;
     let old = replica(&valkey.url()).await;
-    for value in ["acme", "globex"] {
+    for value in ["acme", "globex", "gone"] {
         set(&old, tenant(value, json!({"plan": "pro"}))).await;
     }
-    old.client().await.ask("shop", &["tenant=acme"]).await;
-    valkey.restart().await;
-    let lost = async || {
-        old.metric("headgate_client_records_lost", &[("domain", "shop")])
-            .await
-    };
-    eventually("the loss to show", async || lost().await == 2.0).await;
-    old.process
-        .logged("the store has lost clients' records")
-        .await;
-    has_size(&old, "acme", 100).await;
-    let new = replica(&valkey.url()).await;
-    has_size(&new, "acme", 3).await;
-
-    std::fs::write(
-        new.path("export"),
-        old.command(&["client", "export", "shop"]).await.1,
+    old.admin(
+        "/v1/clients/delete",
+        tenant("gone", json!({"domain": "shop"})),
     )
-    .unwrap();
+    .await;
     assert_eq!(
-        new.command(&["client", "import", "shop", "export"]).await.0,
-        0
+        old.client()
+            .await
+            .admitted(7, "shop", &["tenant=acme"])
+            .await,
+        7
     );
+    assert_eq!(billed(&old, "acme").await, 7);
+
+    valkey.restart().await;
+    old.process
+        .logged("this replica has written them back")
+        .await;
+    let new = replica(&valkey.url()).await;
     has_size(&new, "globex", 100).await;
-    eventually("the loss to be mended", async || lost().await == 0.0).await;
-    eventually("an incomplete ledger", async || {
-        new.command(&["ledger", "shop", "calls"]).await.0 == 1
+    assert!(get(&new, "gone").await.is_null());
+    eventually("the usage", async || billed(&new, "acme").await == 7).await;
+    // The next call finds its counter missing, and the ledger mends that.
+    assert!(new.client().await.allows("shop", &["tenant=acme"]).await);
+    eventually("the count", async || {
+        new.usage("shop", "tenant=acme").await[0]["used"] == 8
     })
     .await;
 }
@@ -154,7 +153,10 @@ async fn until_it_has_read_the_records_a_replica_answers_by_the_failure_policy()
         .args(["--on-store-failure", "deny"])
         .start()
         .await;
-    server.process.logged("cannot read clients' records").await;
+    server
+        .process
+        .logged("cannot follow clients' records")
+        .await;
     assert!(!server.client().await.allows("shop", &["tenant=acme"]).await);
     let (_, report) = server.command(&["doctor", "--store", &valkey.url()]).await;
     assert!(

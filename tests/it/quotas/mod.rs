@@ -64,3 +64,14 @@ async fn has_size(server: &Headgate, value: &str, size: u64) {
     let has_it = async || server.usage("shop", &format!("tenant={value}")).await[0]["size"] == size;
     eventually(&format!("the size {size} for {value}"), has_it).await;
 }
+
+/// What the ledger `calls` has for a tenant in the current period.
+async fn billed(server: &Headgate, value: &str) -> u64 {
+    let query = json!({"domain": "shop", "limit": "calls", "entries": [tenant(value, json!({}))]});
+    let ask = async || {
+        Some(server.admin("/v1/ledger", query.clone()).await).filter(|reply| reply.status == 200)
+    };
+    server.process.wait_for("the ledger", ask).await.json()["rows"][0]["used"]
+        .as_u64()
+        .unwrap_or(0)
+}

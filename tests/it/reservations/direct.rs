@@ -87,6 +87,7 @@ async fn waiting_workers_share_the_slots(store: &Store) {
         tokio::time::sleep(Duration::from_millis(5)).await;
         working.set(working.get() - 1);
         let settle = v1::SettleRequest {
+            costs: Vec::new(),
             reservation: answer.reservation,
             cost: None,
         };

@@ -2,5 +2,5 @@
 
 mod direct;
 mod envoy;
-mod signatures;
+
 mod upstream;

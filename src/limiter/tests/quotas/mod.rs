@@ -24,9 +24,11 @@ macro_rules! on_every_store {
     )+};
 }
 
+mod budgets;
 mod format;
 mod ledger;
 mod records;
+mod reports;
 mod reservations;
 
 use super::*;
@@ -48,10 +50,15 @@ impl Quotas {
     /// `rules` is the domain `d` without its name. Keys expire by a server's real clock, so the time is in 2061.
     async fn new(program: Option<&str>, rules: &str) -> Self {
         let (time, metrics) = (SimulatedTime::default(), Arc::new(Metrics::default()));
-        time.set(parse_time("2061-01-10T00:00:00Z").unwrap());
+        time.set(parse_time("2060-06-01T00:00:00Z").unwrap());
         let mut server = None;
         let store = match program {
-            None => Store::in_memory(Capacity::default(), time.clock(), metrics.clone()),
+            None => Store::in_memory(
+                Capacity::default(),
+                time.clock(),
+                metrics.clone(),
+                Tasks::on(tokio::runtime::Handle::current()),
+            ),
             Some(program) => {
                 let url = server.insert(Server::start_with(program, &[]).await).url();
                 let main = valkey::Settings::from(url.parse::<valkey::Address>().unwrap());
@@ -66,6 +73,7 @@ impl Quotas {
                     time.clock(),
                     metrics.clone(),
                     &workers,
+                    Tasks::on(tokio::runtime::Handle::current()),
                 )
                 .await
             }
@@ -77,12 +85,15 @@ impl Quotas {
         };
         let quotas = Self {
             rig: Rig {
-                limiter: Arc::new(Limiter::new(store, settings, metrics)),
+                limiter: Limiter::new(store, settings, metrics),
                 time,
             },
             server,
         };
         quotas.install(rules).await;
+        // The ledgers began in an earlier period, so they have no gap.
+        quotas.limiter().ledgers.write().await.unwrap();
+        quotas.go_to("2061-01-10T00:00:00Z");
         quotas
     }
 
@@ -136,12 +147,13 @@ impl Quotas {
 
     async fn try_set(&self, changes: &[Change]) -> Result<(), Error> {
         self.limiter()
+            .admin("test")
             .set_clients("d", changes, WriteMode::Write)
             .await
             .map(drop)
     }
 
-    async fn grant(&self, descriptor: &str, hits: u32, id: &str) -> Result<bool, Error> {
+    async fn grant(&self, descriptor: &str, hits: u64, id: &str) -> Result<bool, Error> {
         let entries = descriptor
             .split(',')
             .map(|entry| entry.split_once('=').unwrap());
@@ -154,14 +166,16 @@ impl Quotas {
             limit: "calls".into(),
             hits,
             id: id.into(),
+            revoke: false,
         };
-        Ok(self.limiter().grant(&order).await?.1)
+        Ok(self.limiter().admin("test").grant(&order).await?.1)
     }
 
     /// The size of each limit, and where it came from.
-    async fn sizes(&self, descriptor: &str) -> Vec<(u32, &'static str)> {
+    async fn sizes(&self, descriptor: &str) -> Vec<(u64, &'static str)> {
         let usage = self
             .limiter()
+            .admin("test")
             .usage(&call([hits(descriptor, 0)]), None)
             .await
             .unwrap();
@@ -176,6 +190,7 @@ impl Quotas {
     async fn period_end(&self, descriptor: &str) -> String {
         let usage = self
             .limiter()
+            .admin("test")
             .usage(&call([hits(descriptor, 0)]), None)
             .await
             .unwrap();

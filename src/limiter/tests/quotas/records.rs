@@ -82,11 +82,8 @@ async fn a_size_is_the_first_of_override_own_plan_and_rule(program: Option<&str>
             },
         )
         .await;
-    assert_eq!(
-        quotas.sizes(acme).await,
-        [(200, "rule"), (u32::MAX, "plan")]
-    );
-    assert_eq!(quotas.spend(acme, 1).await.limits[1].remaining(), u32::MAX);
+    assert_eq!(quotas.sizes(acme).await, [(200, "rule"), (MOST, "plan")]);
+    assert_eq!(quotas.spend(acme, 1).await.limits[1].remaining(), MOST);
     assert_eq!(quotas.used(acme).await[1], 103);
 
     quotas
@@ -167,7 +164,13 @@ async fn a_bad_change_names_its_client_and_field_and_changes_nothing(program: Op
         );
     }
     assert_eq!(
-        quotas.limiter().list_clients("d", 0, "").await.unwrap().0,
+        quotas
+            .limiter()
+            .admin("test")
+            .list_clients("d", 0, "")
+            .await
+            .unwrap()
+            .0,
         []
     );
 }
@@ -241,7 +244,12 @@ async fn a_secret_value_is_known_by_its_id_alone(program: Option<&str>) {
     let quotas = Quotas::new(program, RULES).await;
     quotas.set("api_key=hunter2", plan("pro")).await;
     let by_id = format!("api_key={}", ClientId::of(b"api_key", b"hunter2"));
-    let record = quotas.limiter().client("d", &client(&by_id)).await.unwrap();
+    let record = quotas
+        .limiter()
+        .admin("test")
+        .client("d", &client(&by_id))
+        .await
+        .unwrap();
     assert_eq!(record.name.value, None);
     assert!(quotas.grant(&by_id, 5, "order-1").await.unwrap());
     assert_eq!(quotas.sizes("api_key=hunter2").await[1], (1005, "grant"));
@@ -253,6 +261,7 @@ async fn a_secret_value_is_known_by_its_id_alone(program: Option<&str>) {
     assert!(
         quotas
             .limiter()
+            .admin("test")
             .delete_client("d", &client(&by_id))
             .await
             .unwrap()

@@ -1,11 +1,9 @@
 //! Reserving and settling, and the limits that build on them.
 
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use futures_util::FutureExt;
 
 use super::*;
-use crate::algorithm::{ReservationId, Standing};
+
 use crate::store::tests::servers::{VALKEY, eventually};
 
 const RULES: &str = "
@@ -33,9 +31,13 @@ on_every_store!(
     a_refused_an_unknown_and_a_timed_out_id_free_nothing,
     a_repeated_id_gains_nothing,
     a_correction_goes_only_to_what_was_charged,
-    a_settle_without_the_override_refunds_no_other_window,
+    a_settle_corrects_the_counters_that_its_reserve_charged,
+    a_reload_between_a_reserve_and_its_settle_changes_nothing,
+    each_descriptor_gets_its_own_cost,
+    settled_hits_start_a_lockout_once,
+    an_override_keeps_the_lockout,
     a_direct_reservation_is_renewed_and_settled_by_its_text,
-    a_rewritten_text_is_refused_and_changes_nothing,
+    a_made_up_text_only_charges_and_only_once,
     only_spent_hits_start_a_lockout,
     a_window_can_open_at_the_first_call,
     a_dry_run_counts_and_never_refuses,
@@ -74,7 +76,7 @@ async fn a_settle_frees_the_slot_and_corrects_the_estimate_once(program: Option<
     assert!(quotas.reserve("t=a", "4", 1).await);
     quotas.settle("t=a", "4", &[Some(500)]).await;
     assert_eq!(quotas.used("t=a").await, [0, 540]);
-    let metrics = &quotas.limiter().metrics;
+    let metrics = &quotas.limiter().observers.metrics;
     assert_eq!(
         [
             metrics.reservations_opened.get(),
@@ -99,7 +101,15 @@ async fn a_refused_an_unknown_and_a_timed_out_id_free_nothing(program: Option<&s
     quotas.settle("t=a", "1", &[Some(3)]).await;
     quotas.settle("t=a", "2", &[Some(27)]).await;
     assert_eq!(quotas.used("t=a").await, [0, 52]);
-    assert_eq!(quotas.limiter().metrics.reservations_timed_out.get(), 2);
+    assert_eq!(
+        quotas
+            .limiter()
+            .observers
+            .metrics
+            .reservations_timed_out
+            .get(),
+        2
+    );
 }
 
 async fn a_repeated_id_gains_nothing(program: Option<&str>) {
@@ -126,7 +136,7 @@ async fn a_correction_goes_only_to_what_was_charged(program: Option<&str>) {
     assert_eq!(quotas.used("bucket=a").await, [20]);
 }
 
-async fn a_settle_without_the_override_refunds_no_other_window(program: Option<&str>) {
+async fn a_settle_corrects_the_counters_that_its_reserve_charged(program: Option<&str>) {
     let quotas = Quotas::new(program, RULES).await;
     for client in ["t=a", "plain=a"] {
         let send = async |entry: &str, cost: u64, unit: Unit| {
@@ -144,8 +154,7 @@ async fn a_settle_without_the_override_refunds_no_other_window(program: Option<&
         send("headgate_reserve=day", 50, Unit::Day).await;
         quotas.settle(client, "day", &[Some(0)]).await;
         assert_eq!(tokens().await, 60);
-        // The settle that has the override still gives the day's estimate back.
-        send("headgate_settle=day", 0, Unit::Day).await;
+        // That settle gave the day its estimate back, though it lacked the override.
         send("headgate_reserve=whole day", 1000, Unit::Day).await;
 
         // An override with the rule's own window charges the rule's counter, so its settle needs none.
@@ -155,35 +164,123 @@ async fn a_settle_without_the_override_refunds_no_other_window(program: Option<&
     }
 }
 
-async fn a_rewritten_text_is_refused_and_changes_nothing(program: Option<&str>) {
-    let quotas = Quotas::new(program, RULES).await;
-    let limiter = quotas.limiter();
+async fn reserve_directly<'a>(
+    quotas: &Quotas,
+    descriptors: impl IntoIterator<Item = Descriptor<'a>>,
+) -> Reservation {
     let mut call = Call {
         api: Api::Direct,
-        ..call([hits("t=a", 30), hits("slots=a", 1)])
+        ..call(descriptors)
     };
-    let (_, reservation) = limiter
-        .check(&mut call, false, Duration::ZERO, None)
+    quotas
+        .limiter()
+        .check(&mut call, true, Duration::ZERO, None)
+        .await
+        .unwrap()
+        .1
+        .unwrap()
+}
+
+async fn a_made_up_text_only_charges_and_only_once(program: Option<&str>) {
+    let (quotas, elsewhere) = (
+        Quotas::new(program, RULES).await,
+        Quotas::new(None, RULES).await,
+    );
+    reserve_directly(&quotas, [hits("t=a", 30)]).await;
+    let made_up = reserve_directly(&elsewhere, [hits("t=a", 30)]).await;
+    for (cost, state) in [(5, ReservationState::Unknown), (7, ReservationState::Ended)] {
+        let settled = quotas
+            .limiter()
+            .settle(&made_up, Costs::OfCall(cost), true, None)
+            .await
+            .unwrap();
+        assert_eq!(
+            (settled.state, quotas.used("t=a").await),
+            (state, vec![1, 35])
+        );
+    }
+}
+
+async fn a_reload_between_a_reserve_and_its_settle_changes_nothing(program: Option<&str>) {
+    let quotas = Quotas::new(program, RULES).await;
+    assert!(quotas.reserve("t=a", "1", 80).await);
+    let with_a_day = RULES.replace(
+        "- {name: tokens, requests_per_unit: 100, unit: hour}",
+        "- {name: tokens, requests_per_unit: 100, unit: day}",
+    );
+    quotas.install(&with_a_day).await;
+    assert!(quotas.allows("t=a", 90).await);
+    quotas.settle("t=a", "1", &[Some(5)]).await;
+    assert_eq!(quotas.used("t=a").await, [0, 90]);
+    quotas.install(RULES).await;
+    assert_eq!(quotas.used("t=a").await, [0, 5]);
+}
+
+async fn each_descriptor_gets_its_own_cost(program: Option<&str>) {
+    let quotas = Quotas::new(program, RULES).await;
+    let own = |descriptor, cost| Descriptor {
+        has_own_cost: true,
+        ..hits(descriptor, cost)
+    };
+    let settle = async |reservation, costs| {
+        quotas
+            .limiter()
+            .settle(reservation, costs, true, None)
+            .await
+    };
+    let mixed = reserve_directly(
+        &quotas,
+        [own("plain=requests", 1), hits("plain=tokens", 50)],
+    )
+    .await;
+    settle(&mixed, Costs::OfCall(20)).await.unwrap();
+    let unequal =
+        reserve_directly(&quotas, [own("plain=requests", 1), own("plain=tokens", 50)]).await;
+    assert!(matches!(
+        settle(&unequal, Costs::OfCall(9)).await,
+        Err(Error::Invalid(Invalid::NeedsCosts))
+    ));
+    settle(&unequal, Costs::OfDescriptors(vec![2, 9]))
         .await
         .unwrap();
-    let reservation = reservation.unwrap();
+    assert_eq!(
+        [
+            quotas.used("plain=requests").await,
+            quotas.used("plain=tokens").await
+        ],
+        [[3], [29]]
+    );
+}
 
-    // Someone who knows the format can change a value, and write the digest that goes with it.
-    let mut bytes = URL_SAFE_NO_PAD.decode(reservation.text()).unwrap();
-    bytes.truncate(bytes.len() - size_of::<ReservationId>());
-    let key = bytes.windows(5).position(|part| part == b"slots").unwrap();
-    bytes[key..][..5].copy_from_slice(b"plain");
-    bytes.extend(ReservationId::of(&bytes).0);
-    let rewritten = Reservation::parse(&URL_SAFE_NO_PAD.encode(bytes)).unwrap();
-    assert!(matches!(
-        limiter.settle(&rewritten, Some(50), None).await,
-        Err(Error::Invalid(Invalid::Reservation))
-    ));
-    assert_eq!(quotas.used("plain=a").await, [0]);
-    assert_eq!(quotas.used("t=a").await, [1, 30]);
+async fn settled_hits_start_a_lockout_once(program: Option<&str>) {
+    let quotas = Quotas::new(program, RULES).await;
+    let mut guesses = 0;
+    for minute in 0..120 {
+        // The guesser stops at five, so as never to be refused by the limit itself.
+        if guesses < 5 * (1 + minute / 15)
+            && quotas.reserve("login=a", &minute.to_string(), 1).await
+        {
+            quotas
+                .settle("login=a", &minute.to_string(), &[Some(1)])
+                .await;
+            guesses += 1;
+        }
+        quotas.pass(MINUTE);
+    }
+    assert_eq!(guesses, 10);
+}
 
-    limiter.settle(&reservation, Some(0), None).await.unwrap();
-    assert_eq!(quotas.used("t=a").await, [0, 0]);
+async fn an_override_keeps_the_lockout(program: Option<&str>) {
+    let quotas = Quotas::new(program, RULES).await;
+    assert!(quotas.allows("login=a", 5).await && !quotas.allows("login=a", 1).await);
+    assert_eq!(
+        quotas
+            .rig
+            .decide([resized("login=a", 1000, Unit::Second)])
+            .await
+            .retry_after(),
+        Some(HOUR)
+    );
 }
 
 async fn a_direct_reservation_is_renewed_and_settled_by_its_text(program: Option<&str>) {
@@ -217,14 +314,14 @@ async fn a_direct_reservation_is_renewed_and_settled_by_its_text(program: Option
         limiter.renew(&reservation, None).await.unwrap();
     }
     assert_eq!(quotas.used(client).await, [1, 30]);
-    for standing in [Standing::Open, Standing::Ended] {
+    for state in [ReservationState::Open, ReservationState::Ended] {
         assert_eq!(
             limiter
-                .settle(&reservation, Some(4), None)
+                .settle(&reservation, Costs::OfCall(4), true, None)
                 .await
                 .unwrap()
-                .standing,
-            standing
+                .state,
+            state
         );
         assert_eq!(quotas.used(client).await, [0, 4]);
     }
@@ -256,7 +353,8 @@ async fn only_spent_hits_start_a_lockout(program: Option<&str>) {
     assert!(quotas.allows("login=a", 5).await && !quotas.allows("login=a", 1).await);
     quotas
         .limiter()
-        .reset(&call([hits("login=a", 0)]), None)
+        .admin("test")
+        .reset(&call([hits("login=a", 0)]), None, None)
         .await
         .unwrap();
     assert!(quotas.allows("login=a", 1).await);
@@ -291,6 +389,7 @@ async fn a_dry_run_counts_and_never_refuses(program: Option<&str>) {
     assert_eq!(
         quotas
             .limiter()
+            .observers
             .metrics
             .dry_run_refusals
             .with_label_values(&["d", "next"])
@@ -302,17 +401,19 @@ async fn a_dry_run_counts_and_never_refuses(program: Option<&str>) {
 #[tokio::test]
 async fn reservations_that_are_never_settled_leave_the_store_bounded() {
     let quotas = Quotas::new(Some(VALKEY), RULES).await;
-    for id in 0..2000 {
+    for id in 0..200 {
         quotas.reserve("t=a", &id.to_string(), 0).await;
-        quotas.pass(10 * SECOND);
     }
     let server = quotas.server.as_ref().unwrap();
-    let [key] = &server.keys()[..] else {
-        panic!("{:?}", server.keys())
-    };
-    let fields: usize = server.cli(&["HLEN", key]).parse().unwrap();
-    assert!(fields < 200, "{fields} IDs are stored");
-    assert_ne!(server.cli(&["TTL", key]), "-1");
+    for key in server.keys() {
+        let expires_ms: u64 = server.cli(&["PEXPIRETIME", &key]).parse().unwrap();
+        assert!(expires_ms * 1000 < quotas.now() + 5 * MINUTE, "{key}");
+    }
+    assert_eq!(
+        server.keys().len(),
+        201,
+        "one key for each ID, and one for the slots"
+    );
 }
 
 #[tokio::test]
@@ -333,11 +434,7 @@ async fn a_settle_is_carried_out_after_its_caller_has_hung_up() {
 async fn a_lost_reservation_is_charged_on_another_replica_after_its_caller_has_hung_up() {
     let quotas = Quotas::new(Some(VALKEY), RULES).await;
     let one = quotas.limiter();
-    let other = Arc::new(Limiter::new(
-        one.store.clone(),
-        Settings::default(),
-        Arc::default(),
-    ));
+    let other = Limiter::new(one.store.clone(), Settings::default(), Arc::default());
     other.install(
         RuleSet::parse("rules", &format!("domain: d\n{RULES}"))
             .unwrap()
@@ -351,13 +448,11 @@ async fn a_lost_reservation_is_charged_on_another_replica_after_its_caller_has_h
         .check(&mut reserving, true, Duration::ZERO, None)
         .await
         .unwrap();
-    one.keyring.start_publishing();
-    one.keyring.first_publication().await;
-    one.reset(&call([hits("t=a", 0)]), None).await.unwrap();
+    quotas.server.as_ref().unwrap().run("FLUSHALL");
 
     assert!(
         other
-            .settle(&reservation.unwrap(), Some(12), None)
+            .settle(&reservation.unwrap(), Costs::OfCall(12), true, None)
             .now_or_never()
             .is_none()
     );

@@ -4,9 +4,10 @@
 --
 -- Entries are read only when needed, into c[index], from 0. Those from c.first up to c.length are
 -- live; the list holds c.stored of them, and those from c.unchanged on are to be written.
-meters[SLIDING_LOG] = is_used[SLIDING_LOG] and function()
+do
   local WRAP, MAX_ENTRY_HITS, SLACK = 2 ^ 50, 2 ^ 32, 128
   local meter = {}
+  meters[3] = meter
 
   -- An index is sent as text, since Lua 5.4 could write it with a decimal point.
   local function text(index)
@@ -17,8 +18,8 @@ meters[SLIDING_LOG] = is_used[SLIDING_LOG] and function()
     local found = c[index]
     if not found then
       local position = index == 0 and '0' or index == c.stored - 1 and '-1' or text(index)
-      local value = call('LINDEX', c.key, position)
-      if not value or #value ~= 19 then malformed(c.key) end
+      local value = call('LINDEX', keys[c.position], position)
+      if not value or #value ~= 19 then unusable[c.position], value = FOUND_DAMAGED, string.rep('\0', 19) end
       local at, before, hits = unpack_bytes('<I7I7I5', value)
       found = { at = at, before = before, hits = hits }
       c[index] = found
@@ -50,18 +51,20 @@ meters[SLIDING_LOG] = is_used[SLIDING_LOG] and function()
     c.used = c.first < c.length and hits_since(c, entry(c, c.first).before) or 0
   end
 
-  function meter.open(key, _, l)
-    local length, oldest = redis.pcall('LLEN', key), now - l.window
+  function meter.open(_, l, position)
+    local length, oldest = redis.pcall('LLEN', keys[position]), now - l.window
     if type(length) == 'table' then
-      if string.find(length.err, 'WRONGTYPE') then malformed(key) end
+      if string.find(length.err, 'WRONGTYPE') then return end
       error(length.err, 0)
     end
-    local c = { key = key, used = 0, first = 0, length = length, stored = length, unchanged = length, limit = false }
+    local c = {
+      position = position, used = 0, first = 0, length = length, stored = length, unchanged = length, limit = false,
+    }
     if length > 0 then
       c.first = search(c, function(e) return e.at > oldest end)
       changed_from(c, length)
     end
-    return c
+    return not unusable[position] and c
   end
 
   function meter.take(c, l, hits)
@@ -113,7 +116,11 @@ meters[SLIDING_LOG] = is_used[SLIDING_LOG] and function()
     changed_from(c, changed)
   end
 
-  function meter.reset(c, l, room)
+  function meter.clear(c, l)
+    meter.refund(c, l, c.used)
+  end
+
+  local function reset(c, l, room)
     if room < 0 then return l.window end
     if c.used <= room then return 0 end
     local last_to_expire = c.length - 1
@@ -123,15 +130,47 @@ meters[SLIDING_LOG] = is_used[SLIDING_LOG] and function()
     return entry(c, last_to_expire).at + l.window - now
   end
 
-  function meter.save(c, l)
+  -- Adds the reading of the call's check at `index`, as src/store/evaluate.rs would work it out: whether it is over
+  -- (byte), and what was used before and after it, its reset and its wait (doubles).
+  function meter.report(checks, index, before, is_charged)
+    local check = checks[index]
+    local c, l, action, hits, over = check.counter, check.limit, check.action, check.hits, check.over
+    local needed = math.max(check.wanted - (is_charged and check.start or before), hits)
+    local room, wait = 0, 0
+    if action <= NEVER then
+      if action == STOP_INCREMENT and not is_charged then over = before > l.ceiling end
+      if over then room = l.capacity - (is_charged and hits or needed) end
+      -- A repeat of the call also needs room for its earlier hits that were left uncharged.
+      local all = needed
+      for earlier = 1, index - 1 do
+        local other = checks[earlier]
+        local is_left_out = other.over and other.action >= IF_ALLOWED and other.role == ENFORCED
+        if other.counter == c and is_left_out then all = all + other.hits end
+      end
+      if c.used + all > l.ceiling then wait = reset(c, l, l.capacity - all) end
+    end
+    check.reading = pack('<Bddd', over and 1 or 0, before, c.used, reset(c, l, room))
+    check.needed, check.after, check.wait, check.place = needed, c.used, wait, #log_readings + 1
+    -- One quota with room lets a call pass, so its wait must allow for the call's later hits on its counter.
+    for earlier = 1, index do
+      local other = checks[earlier]
+      if other.counter == c then
+        local is_quota = other.role > ADVISORY and other.action <= NEVER
+        local has_changed = is_quota and c.used > other.after and c.used + other.needed > other.limit.ceiling
+        wait = has_changed and reset(c, other.limit, other.limit.capacity - other.needed) or other.wait
+        log_readings[other.place] = other.reading .. pack('<d', wait)
+      end
+    end
+  end
+
+  function meter.save(c, l, key)
+    if c.used == 0 then return true end
     local newest = entry(c, c.length - 1).at
     for index = c.unchanged, c.length - 1 do
       local value = pack('<I7I7I5', c[index].at, c[index].before, c[index].hits)
-      if index < c.stored then call('LSET', c.key, text(index), value) else call('RPUSH', c.key, value) end
+      if index < c.stored then call('LSET', key, text(index), value) else call('RPUSH', key, value) end
     end
-    if c.first > 0 or c.length < c.stored then call('LTRIM', c.key, text(c.first), text(c.length - 1)) end
-    call('PEXPIREAT', c.key, expiry(newest + l.window))
+    if c.first > 0 or c.length < c.stored then call('LTRIM', key, text(c.first), text(c.length - 1)) end
+    call('PEXPIREAT', key, expiry(newest + l.window))
   end
-
-  return meter
 end

@@ -1,7 +1,9 @@
 
--- Stored: the window's start (7 bytes), its count (5) and the previous window's (5), little-endian.
-meters[SLIDING_WINDOW] = is_used[SLIDING_WINDOW] and function()
+-- Stored: the window's start (7 bytes), its count (5) and the previous window's (5).
+-- c.floor is the part of c.used that comes from the previous window.
+do
   local meter = {}
+  meters[2] = meter
 
   local function weigh(previous, start, window)
     if previous == 0 then return 0 end
@@ -9,11 +11,11 @@ meters[SLIDING_WINDOW] = is_used[SLIDING_WINDOW] and function()
     return fraction > 0 and whole + 1 or whole
   end
 
-  function meter.open(key, stored, l)
+  function meter.open(stored, l)
     local window = l.window
     local start, current, previous, has_expiry = now - now % window, 0, 0, false
     if stored then
-      if #stored ~= 17 then malformed(key) end
+      if #stored ~= 17 then return end
       local was, count, before = unpack_bytes('<I7I5I5', stored)
       if was >= start then
         start, current, previous, has_expiry = was, count, before, true
@@ -23,8 +25,7 @@ meters[SLIDING_WINDOW] = is_used[SLIDING_WINDOW] and function()
     end
     local floor = weigh(previous, start, window)
     return {
-      key = key, used = current + floor, floor = floor, start = start, previous = previous,
-      has_expiry = has_expiry, limit = false,
+      used = current + floor, floor = floor, start = start, previous = previous, has_expiry = has_expiry, limit = false,
     }
   end
 
@@ -48,20 +49,13 @@ meters[SLIDING_WINDOW] = is_used[SLIDING_WINDOW] and function()
     end
   end
 
-  function meter.reset(c, l, room)
-    local window = l.window
-    if room < 0 then return window end
-    local fading, gone = c.used - c.floor, c.start + 2 * window
-    if fading <= room then fading, room, gone = c.previous, room - fading, gone - window end
-    if fading <= room then return 0 end
-    return room == 0 and gone - now or saturating_sub(gone - mul_div(window, room, fading), now)
+  function meter.clear(c, l)
+    c.used, c.floor, c.start, c.previous, c.has_expiry = 0, 0, now - now % l.window, 0, false
   end
 
-  function meter.save(c, l)
+  function meter.save(c, l, key)
+    if c.used == 0 then return true end
     local value = pack('<I7I5I5', c.start, c.used - c.floor, c.previous)
-    if c.has_expiry then return call('SET', c.key, value, 'KEEPTTL') end
-    set_until(c.key, value, c.start + 2 * l.window)
+    if c.has_expiry then call('SET', key, value, 'KEEPTTL') else set_until(key, value, c.start + 2 * l.window) end
   end
-
-  return meter
 end

@@ -1,17 +1,17 @@
 
--- Stored: the time of the last refill (7 bytes), tokens spent (5) and the next token's progress (7),
--- little-endian.
-meters[TOKEN_BUCKET] = is_used[TOKEN_BUCKET] and function()
+-- Stored: the time of the last refill (7 bytes), tokens spent (5) and the next token's progress (7).
+do
   local meter = {}
+  meters[4] = meter
 
   local function fill(c, tokens, progress)
     if tokens >= c.used then c.used, c.progress = 0, 0 else c.used, c.progress = c.used - tokens, progress end
   end
 
-  function meter.open(key, stored, l)
+  function meter.open(stored, l)
     local at, spent, progress = now, 0, 0
     if stored then
-      if #stored ~= 19 then malformed(key) end
+      if #stored ~= 19 then return end
       at, spent, progress = unpack_bytes('<I7I5I7', stored)
       if spent > 2 * l.capacity then spent = 2 * l.capacity end
       if spent == 0 then progress = 0 end
@@ -23,7 +23,7 @@ meters[TOKEN_BUCKET] = is_used[TOKEN_BUCKET] and function()
         if tokens >= spent then spent, progress = 0, 0 else spent = spent - tokens end
       end
     end
-    return { key = key, used = spent, at = at, progress = progress, limit = false }
+    return { used = spent, at = at, progress = progress, limit = false }
   end
 
   function meter.take(c, l, hits)
@@ -44,32 +44,24 @@ meters[TOKEN_BUCKET] = is_used[TOKEN_BUCKET] and function()
     end
   end
 
-  local function reset(c, l, room)
-    local rate, window = l.rate, l.window
-    if room < 0 then return window end
-    if c.used <= room then return 0 end
-    if rate == 0 then return window end
-    local wait, fraction = mul_div(window, c.used - room - 1, rate)
-    local rest = fraction + window - c.progress + rate - 1
-    wait = wait + (rest - rest % rate) / rate + (c.at - now)
-    return wait < EXACT and wait or EXACT
+  function meter.clear(c)
+    c.used, c.at, c.progress = 0, now, 0
   end
-  meter.reset = reset
 
   -- The time is rounded up to a second, so that the keys of a batch mostly share it.
   local function full_at(c, l)
-    local full = now + reset(c, l, 0)
+    local wait = l.rate > 0 and (c.used * l.window - c.progress) / l.rate or l.window
+    local full = c.at + (wait < EXACT and wait or EXACT)
     return full - full % 1e6 + 1e6
   end
 
-  function meter.save(c, l)
-    set_until(c.key, pack('<I7I5I7', c.at, c.used, c.progress), full_at(c, l))
+  function meter.save(c, l, key)
+    if c.used == 0 then return true end
+    set_until(key, pack('<I7I5I7', c.at, c.used, c.progress), full_at(c, l))
   end
 
   -- The key's expiry may date from a higher rate. It must last for the wait that a refusal has named.
-  function meter.keep(c, l)
-    call('PEXPIREAT', c.key, expiry(full_at(c, l)))
+  function meter.keep(c, l, key)
+    call('PEXPIREAT', key, expiry(full_at(c, l)))
   end
-
-  return meter
 end

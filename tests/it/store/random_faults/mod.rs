@@ -146,7 +146,7 @@ async fn random_call(client: &Grpc, generation: &str, random: &mut Rng) -> Call 
             )
         })
         .collect();
-    let cost = random.u32(1..=3);
+    let cost = random.u64(1..=3);
     let descriptors: Vec<_> = counters
         .iter()
         .map(|(descriptor, _)| descriptor.as_str())
@@ -162,7 +162,7 @@ async fn random_call(client: &Grpc, generation: &str, random: &mut Rng) -> Call 
     };
     Call {
         counters,
-        cost: cost.into(),
+        cost,
         answer,
     }
 }

@@ -68,6 +68,7 @@ impl Slots {
             let settled = settler
                 .limiter()
                 .settle(v1::SettleRequest {
+                    costs: Vec::new(),
                     reservation,
                     cost: None,
                 })
