@@ -92,6 +92,11 @@ const JSON_FIELDS: &[(&str, &str)] = &[
     ("EndingSize.unlimited_overage", OMIT_FALSE),
     ("LastingSize.unlimited_overage", OMIT_FALSE),
     ("Event.before", OBJECT),
+    (
+        "RestoreRequest.entries",
+        "#[serde(deserialize_with = \"json::descriptors\")] #[schema(max_items = 1024)]",
+    ),
+    ("Limit.weight", "#[serde(default)]"),
     ("Event.after", OBJECT),
     ("Event.limit", OMIT_EMPTY),
     ("Event.order", OMIT_EMPTY),
@@ -123,6 +128,9 @@ const SPARSE_INPUTS: &[&str] = &[
     "LedgerRequest",
     "CreditRequest",
     "EventsRequest",
+    "BackupRequest",
+    "RestoreRequest",
+    "OutlineRequest",
 ];
 const OMITTED_IF_ABSENT: &[&str] = &[
     "EndingSize.size",

@@ -24,6 +24,7 @@ pub const TOPIC: &str = "events ";
 /// A replica holds this many events while the store is away.
 const MAX_WAITING: usize = 20_000;
 const EVENTS_PER_STEP: u64 = 500;
+const TRIM_INTERVAL: Duration = Duration::from_secs(3600);
 const MAX_ATTEMPTS: usize = 20;
 /// The field that has the [`Span`].
 const SPAN: &str = "span";
@@ -43,6 +44,9 @@ pub struct Event {
     pub caller: String,
     /// What else the kind of event says, such as `before` and `after`.
     pub details: Map<String, Value>,
+    /// It came from a backup, so it is no news.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_restored: bool,
 }
 
 /// The numbers that a domain's events have: from `first`, and below `next`.
@@ -150,7 +154,6 @@ impl Events {
             for event in added.into_iter().filter(|event| event.kind == THRESHOLD) {
                 self.report_threshold(&domain, event);
             }
-            signals::send(&self.store, &format!("{TOPIC}{domain}")).await?;
         }
     }
 
@@ -196,6 +199,7 @@ impl Events {
                 if span.next - span.first > MAX_EVENTS {
                     self.trim(domain).await?;
                 }
+                signals::send(&self.store, &format!("{TOPIC}{domain}")).await?;
                 return Ok(added);
             }
         }
@@ -232,6 +236,26 @@ impl Events {
             numbers.clone().zip(stored).filter_map(decode).collect(),
             numbers.end,
         ))
+    }
+
+    /// Trims the events of every domain once an hour, until nobody else has them.
+    pub fn keep_trimmed(self: &Arc<Self>) {
+        let events = Arc::downgrade(self);
+        self.store.tasks.keep_running(async move {
+            while let ((), Some(events)) =
+                (tokio::time::sleep(TRIM_INTERVAL).await, events.upgrade())
+            {
+                // What fails now is tried again next time.
+                for domain in events.domains().await.unwrap_or_default() {
+                    let _ = events.trim(&domain).await;
+                }
+            }
+        });
+    }
+
+    /// The domains that have had events.
+    pub async fn domains(&self) -> Result<Vec<String>, Failure> {
+        signals::Watcher::default().news(&self.store, TOPIC).await
     }
 
     /// Removes the events that are too old, or too many.

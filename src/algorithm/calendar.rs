@@ -2,6 +2,9 @@
 
 use std::hash::{Hash, Hasher};
 
+use std::sync::LazyLock;
+
+use ahash::AHashMap;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
@@ -107,6 +110,42 @@ impl Calendar {
 
     pub fn zone_name(&self) -> &str {
         self.zone.iana_name().unwrap_or("UTC")
+    }
+
+    /// The one name that stands for all of its zone's names.
+    pub fn primary_zone_name(&self) -> &str {
+        self.zone.primary_iana_name().unwrap_or("UTC")
+    }
+
+    /// Its zone under each of its other names.
+    pub fn aliases(&self) -> impl Iterator<Item = &'static TimeZone> {
+        static ZONES: LazyLock<Vec<TimeZone>> = LazyLock::new(|| {
+            jiff::tz::db()
+                .available()
+                .filter_map(|name| TimeZone::get(name.as_str()).ok())
+                .collect()
+        });
+        static BY_PRIMARY_NAME: LazyLock<AHashMap<&str, Vec<&TimeZone>>> = LazyLock::new(|| {
+            let mut zones = AHashMap::<_, Vec<_>>::new();
+            for zone in ZONES.iter() {
+                zones
+                    .entry(zone.primary_iana_name().unwrap_or_default())
+                    .or_default()
+                    .push(zone);
+            }
+            zones
+        });
+        let all = BY_PRIMARY_NAME
+            .get(self.primary_zone_name())
+            .into_iter()
+            .flatten()
+            .copied();
+        all.filter(|zone| zone.iana_name() != Some(self.zone_name()))
+    }
+
+    /// Whether a calendar's periods are those of a window without one.
+    pub fn is_plain_day(primary_zone_name: &str, window: Micros) -> bool {
+        matches!(primary_zone_name, "UTC" | "Etc/UTC") && window == 86_400 * SECOND
     }
 
     /// The end of the period that holds `time`.

@@ -44,6 +44,15 @@ impl FixedWindow {
         self.credit_spent = self.credit_spent.saturating_sub(hits).max(self.from_credit);
     }
 
+    /// Whether `time` is in this window.
+    pub fn holds(&self, limit: &Limit, now: Micros, time: Micros) -> bool {
+        match &limit.alignment {
+            Alignment::Epoch => limit.window_end(time) == self.end,
+            Alignment::FirstCall => time + limit.window >= self.end,
+            Alignment::Calendar(_) => time >= limit.window_start(now),
+        }
+    }
+
     fn credit_left(&self, limit: &Limit) -> u64 {
         limit.credit.saturating_sub(self.credit_spent)
     }
@@ -95,12 +104,7 @@ impl Meter for FixedWindow {
     }
 
     fn undo(&mut self, limit: &Limit, now: Micros, hits: u64, taken_at: Micros) {
-        let is_same_window = match &limit.alignment {
-            Alignment::Epoch => limit.window_end(taken_at) == self.end,
-            Alignment::FirstCall => taken_at + limit.window >= self.end,
-            Alignment::Calendar(_) => taken_at >= limit.window_start(now),
-        };
-        if is_same_window {
+        if self.holds(limit, now, taken_at) {
             self.refund(limit, now, hits);
         }
     }

@@ -5,6 +5,7 @@
 
 mod calendar;
 mod fixed_window;
+mod share;
 mod sliding_log;
 mod sliding_window;
 mod slots;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 pub use calendar::{BillingDay, Calendar, Period};
 pub use fixed_window::FixedWindow;
+pub use share::{MAX_WEIGHT, Membership, Share};
 pub use sliding_log::SlidingLog;
 pub use sliding_window::SlidingWindow;
 pub use slots::{MAX_IN_FLIGHT, RETRY_FOR_A_SLOT, Slots};
@@ -48,9 +50,12 @@ pub enum Algorithm {
     SlidingLog = 3,
     TokenBucket = 4,
     InFlight = 6,
+    /// A member's recent use of a pool. A rule asks for it with `pool`.
+    Share = 7,
 }
 
 impl Algorithm {
+    /// Those that a rule can name.
     pub const ALL: [Self; 5] = [
         Self::FixedWindow,
         Self::SlidingWindow,
@@ -68,6 +73,13 @@ impl Algorithm {
         Self::TokenBucket,
     ];
 
+    pub fn numbered(number: u32) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .chain([Self::Share])
+            .find(|known| *known as u32 == number)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::FixedWindow => "fixed_window",
@@ -75,6 +87,7 @@ impl Algorithm {
             Self::SlidingLog => "sliding_log",
             Self::TokenBucket => "token_bucket",
             Self::InFlight => "in_flight",
+            Self::Share => "pool",
         }
     }
 
@@ -83,6 +96,7 @@ impl Algorithm {
         match self {
             Self::SlidingLog => MAX_LOG_LIMIT,
             Self::InFlight => MAX_IN_FLIGHT,
+            Self::Share => MAX_WEIGHT,
             Self::FixedWindow => MAX_AMOUNT,
             Self::SlidingWindow | Self::TokenBucket => u32::MAX.into(),
         }
@@ -108,6 +122,10 @@ pub struct Limit {
     pub credit: u64,
     /// Until this time, a window that opens ends at it. A grant pins its period in this way.
     pub pinned_end: Option<Micros>,
+    /// For a member of a pool. The rate, the capacity and the window are then the pool's.
+    pub membership: Membership,
+    /// Each replica decides this fixed window by itself, and shares its count at this interval.
+    pub sync: Option<Micros>,
 }
 
 /// Where a fixed window starts.
@@ -134,6 +152,8 @@ impl Limit {
             overage: 0,
             credit: 0,
             pinned_end: None,
+            membership: Membership::default(),
+            sync: None,
         }
     }
 
@@ -153,18 +173,29 @@ impl Limit {
         }
     }
 
-    /// Lets every call fit. A sliding log cannot, and gets its largest size.
+    /// Whether its counts are carried over when an edit gives it another counter. A shorter window soon ends anyway.
+    pub fn is_carried(&self) -> bool {
+        self.algorithm == Algorithm::FixedWindow
+            && self.window >= 3600 * SECOND
+            && self.alignment != Alignment::FirstCall
+    }
+
+    /// Lets every call fit. A sliding log and a pool's member cannot, and get their largest size.
     pub fn make_unlimited(&mut self) {
-        if self.algorithm == Algorithm::SlidingLog {
-            return self.resize(MAX_LOG_LIMIT);
+        if matches!(self.algorithm, Algorithm::SlidingLog | Algorithm::Share) {
+            return self.resize(self.algorithm.max_size());
         }
         (self.rate, self.capacity, self.is_unlimited) =
             (SHOWN_AS_UNLIMITED, SHOWN_AS_UNLIMITED, true);
     }
 
-    /// Changes the rate. A bucket's burst scales with it.
+    /// Changes the rate, or the weight of a pool's member. A bucket's burst scales with it.
     pub fn resize(&mut self, rate: u64) {
         let rate = rate.min(self.algorithm.max_size());
+        if self.algorithm == Algorithm::Share {
+            self.membership.weight = rate as u16;
+            return;
+        }
         self.capacity = if self.rate == 0 {
             rate
         } else {
@@ -278,6 +309,7 @@ pub enum Counter {
     SlidingLog(Box<SlidingLog>),
     TokenBucket(TokenBucket),
     InFlight(Box<Slots>),
+    Share(Share),
 }
 
 impl Counter {
@@ -288,6 +320,7 @@ impl Counter {
             Algorithm::SlidingLog => Self::SlidingLog(Box::default()),
             Algorithm::TokenBucket => Self::TokenBucket(TokenBucket::default()),
             Algorithm::InFlight => Self::InFlight(Box::default()),
+            Algorithm::Share => Self::Share(Share::default()),
         }
     }
 
@@ -298,6 +331,7 @@ impl Counter {
             Self::SlidingLog(meter) => &mut **meter,
             Self::TokenBucket(meter) => meter,
             Self::InFlight(meter) => &mut **meter,
+            Self::Share(meter) => meter,
         }
     }
 

@@ -51,6 +51,22 @@ impl SlidingLog {
         }
     }
 
+    /// A log of these times and hits, from the earliest.
+    pub fn of_entries(entries: impl Iterator<Item = (Micros, u64)>) -> Self {
+        let entries = entries.scan(0_u64, |total, (at, hits)| {
+            let before = std::mem::replace(total, total.wrapping_add(hits));
+            Some(Entry { at, before, hits })
+        });
+        Self {
+            entries: entries.collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (Micros, u64)> {
+        self.entries.iter().map(|entry| (entry.at, entry.hits))
+    }
+
     /// The time and the hits of its entry, if it has exactly one.
     pub fn only_entry(&self) -> Option<(Micros, u64)> {
         let entry = self.entries.front().filter(|_| self.entries.len() == 1)?;

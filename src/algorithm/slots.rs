@@ -40,6 +40,13 @@ impl Slots {
         })
     }
 
+    /// Each deadline with its slots, from the earliest.
+    pub fn deadlines(&self) -> impl Iterator<Item = (Micros, u64)> {
+        self.by_deadline
+            .iter()
+            .map(|(deadline, slots)| (*deadline, *slots))
+    }
+
     pub fn bytes(&self) -> usize {
         /// A node of the map has room for 11 deadlines, and can be half empty.
         const NODE_BYTES: usize = 192;

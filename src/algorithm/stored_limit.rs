@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::tz::TimeZone;
 
-use super::{Algorithm, Alignment, BillingDay, Calendar, Limit, MAX_WINDOW, Period};
+use super::{Algorithm, Alignment, BillingDay, Calendar, Limit, MAX_WINDOW, Membership, Period};
 use crate::time::SECOND;
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -27,6 +27,12 @@ pub struct StoredLimit {
     overage: u64,
     #[prost(uint64, tag = "9")]
     credit: u64,
+    #[prost(uint32, tag = "10")]
+    weight: u32,
+    #[prost(uint32, tag = "11")]
+    rank: u32,
+    #[prost(uint64, optional, tag = "12")]
+    sync: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -69,6 +75,9 @@ impl From<&Limit> for StoredLimit {
             calendar: limit.calendar().map(calendar),
             overage: limit.overage,
             credit: limit.credit,
+            weight: limit.membership.weight.into(),
+            rank: limit.membership.rank.into(),
+            sync: limit.sync,
         }
     }
 }
@@ -91,9 +100,7 @@ impl StoredLimit {
             None => Alignment::Epoch,
         };
         Some(Limit {
-            algorithm: Algorithm::ALL
-                .into_iter()
-                .find(|known| *known as u32 == self.algorithm)?,
+            algorithm: Algorithm::numbered(self.algorithm)?,
             rate: self.rate,
             capacity: self.capacity,
             is_unlimited: self.is_unlimited,
@@ -102,6 +109,11 @@ impl StoredLimit {
             overage: self.overage,
             credit: self.credit,
             pinned_end: None,
+            membership: Membership {
+                weight: self.weight.try_into().ok()?,
+                rank: self.rank.min(2) as u8,
+            },
+            sync: self.sync,
         })
     }
 }

@@ -18,7 +18,12 @@ pub struct Room {
 impl Limit {
     /// Whether waiting can ever bring room for `hits` at once.
     pub fn can_make_room_for(&self, hits: u64) -> bool {
-        hits <= self.ceiling() && self.rate > 0
+        let most = if self.algorithm == Algorithm::Share {
+            self.depth()
+        } else {
+            self.ceiling()
+        };
+        hits <= most && self.rate > 0
     }
 
     /// The soonest that a call can pass, if it was told to retry after `reset`.
@@ -34,7 +39,7 @@ impl Limit {
     /// where the reading does not show that.
     pub fn expected_wait(&self, room: Room, hits: u64) -> Option<Micros> {
         let capacity = self.capacity;
-        if room.used + hits <= self.ceiling() {
+        if room.used + hits <= self.ceiling() && self.algorithm != Algorithm::Share {
             return Some(0);
         }
         let room_at_reset = room.refused_hits.unwrap_or(capacity);
@@ -55,6 +60,8 @@ impl Limit {
                 (room.refused_hits == Some(hits)).then_some(room.reset)
             }
             Algorithm::InFlight => Some(SLOT_POLL),
+            Algorithm::Share if room.refused_hits.is_none() => Some(0),
+            Algorithm::Share => (room.refused_hits == Some(hits)).then_some(room.reset),
         }
     }
 
@@ -80,6 +87,10 @@ impl Limit {
                 ((queued - 1) / capacity).saturating_mul(self.window)
             }
             Algorithm::InFlight => RETRY_FOR_A_SLOT,
+            // The member's use is no part of the wait, and it can at most have all of the pool.
+            Algorithm::Share => {
+                queued.checked_sub(capacity)?.saturating_mul(self.window) / self.rate.max(1)
+            }
         };
         Some(wait.min(MAX_WINDOW))
     }

@@ -57,7 +57,7 @@ impl RuleArgs {
     }
 
     pub fn load(&self, path: &Path) -> anyhow::Result<Loaded> {
-        manifests::load(path, &self.options(KeyFormat::default()))
+        manifests::load(&[path], &self.options(KeyFormat::default()))
     }
 }
 
@@ -65,7 +65,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut out = std::io::stdout().lock();
     let path = manifests::name(&args.path);
     let options = args.loading.options(args.key_format);
-    let Loaded { rules, warnings } = match manifests::load(&args.path, &options) {
+    let Loaded { rules, warnings } = match manifests::load(&[&args.path], &options) {
         Ok(loaded) => loaded,
         Err(error) => {
             let problems = error.downcast::<Problems>()?;

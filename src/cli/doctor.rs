@@ -116,7 +116,7 @@ fn report(inspection: &Inspection, settings: &valkey::Settings) -> Vec<(&'static
         ));
     }
     if inspection.round_trip > LONGEST_ROUND_TRIP {
-        changes.push("Move the store nearer, or raise the callers' timeouts. Envoy's 20 ms allow a round trip of 12 ms.".into());
+        changes.push("Give fixed windows `sync`, move the store nearer, or raise the callers' timeouts. Envoy's 20 ms allow a round trip of 12 ms.".into());
     }
     if changes.is_empty() {
         changes.push("Nothing.".into());

@@ -1,8 +1,10 @@
 //! The command line.
 
 mod check;
+mod diff;
 mod doctor;
 mod explain;
+mod findings;
 mod remote;
 mod replay;
 mod schema;
@@ -63,6 +65,12 @@ enum Command {
     Ledger(remote::ledger::Args),
     /// List the changes to clients and the thresholds that they crossed, on a running server
     Events(remote::events::Args),
+    /// Write a running server's records, ledgers, balances and events to standard output
+    Backup(remote::backup::BackupArgs),
+    /// Read a backup into a running server's store
+    Restore(remote::backup::RestoreArgs),
+    /// List what an edit of the rules does to limits, counts, ledgers and records
+    Diff(diff::Args),
     /// Make a token for a caller, and print its entry for the callers file
     Token(token::Args),
     /// Check a store, and say how Headgate would count on it and what to change
@@ -133,6 +141,9 @@ pub fn main() -> ExitCode {
         Command::Client(command) => remote::client::run(*command),
         Command::Ledger(args) => remote::ledger::run(args),
         Command::Events(args) => remote::events::run(args),
+        Command::Backup(args) => remote::backup::backup(args),
+        Command::Restore(args) => remote::backup::restore(args),
+        Command::Diff(args) => diff::run(args),
         Command::Token(args) => token::run(args),
         Command::Doctor(args) => doctor::run(*args),
     };

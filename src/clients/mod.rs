@@ -171,23 +171,13 @@ impl DomainRecords {
     /// How many records name a plan or a limit that these settings lack.
     pub fn stranded(&self, settings: &ClientSettings, now: Micros) -> usize {
         self.table.count(|terms| {
-            let sizes = terms
-                .sizes
-                .iter()
-                .filter(|size| now < end_of(size.until))
-                .map(|size| &size.limit);
-            let grants = terms
-                .grants
-                .iter()
-                .filter(|grant| now < grant.until)
-                .map(|grant| &grant.limit);
             terms
                 .plan
                 .as_ref()
                 .is_some_and(|plan| settings.plan(plan).is_none())
-                || sizes
-                    .chain(grants)
-                    .any(|limit| !settings.named_limits.contains_key(&**limit))
+                || terms
+                    .limits_named(now)
+                    .any(|limit| !settings.named_limits.contains_key(limit))
         })
     }
 

@@ -196,6 +196,21 @@ impl Terms {
         sizes
     }
 
+    /// The limit of each size and each grant that has not ended.
+    pub fn limits_named(&self, now: Micros) -> impl Iterator<Item = &str> {
+        let sizes = self
+            .sizes
+            .iter()
+            .filter(move |size| now < end_of(size.until))
+            .map(|size| &*size.limit);
+        sizes.chain(
+            self.grants
+                .iter()
+                .filter(move |grant| now < grant.until)
+                .map(|grant| &*grant.limit),
+        )
+    }
+
     pub fn remove_expired(&mut self, now: Micros) {
         if !self.is_blocked(now) {
             (self.blocked, self.blocked_until) = (false, None);

@@ -1,6 +1,7 @@
 //! Raises a quota's counter to what has been billed, if the store has lost it or gone back in time.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::Instant;
@@ -59,10 +60,13 @@ impl Mending {
     }
 
     /// Another replica may hold a reset or a settle that lowers the bill. So a row is read again after every
-    /// replica has written, and the lower figures count.
+    /// replica has written and has sent its sums under `sync`, and the lower figures count.
     pub async fn run(&mut self, ledgers: &Ledgers) {
         let is_due = |suspect: &Suspect| {
-            !ledgers.store.is_shared() || suspect.since.elapsed() > WRITE_INTERVAL * 5 / 4
+            !ledgers.store.is_shared()
+                || suspect.since.elapsed()
+                    > WRITE_INTERVAL * 5 / 4
+                        + Duration::from_micros(2 * suspect.limit.sync.unwrap_or(0))
         };
         let due = self.0.iter().take_while(|suspect| is_due(suspect)).count();
         self.0[..due]

@@ -14,6 +14,7 @@ mod pending;
 mod periods;
 mod reading;
 mod registry;
+mod restoring;
 mod thresholds;
 mod upkeep;
 mod writer;
@@ -101,9 +102,18 @@ impl Ledgers {
 
     /// Takes in the ledgers of new rules. One that is no longer among them can still be settled and listed.
     pub fn declare(&self, rules: &RuleSet) {
-        self.declared
-            .lock()
-            .extend(Book::all_in(rules, self.store.now()));
+        let books = Book::all_in(rules, self.store.now());
+        for (book, percent) in books
+            .iter()
+            .flat_map(|book| book.log_at.iter().map(move |percent| (book, percent)))
+        {
+            self.metrics.ledger_thresholds.with_label_values(&[
+                &book.domain,
+                &book.name,
+                &percent.to_string(),
+            ]);
+        }
+        self.declared.lock().extend(books);
     }
 
     pub fn bill(&self, account: &Arc<Account>, usage: Usage) {

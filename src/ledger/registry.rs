@@ -9,7 +9,9 @@ use super::RowName;
 use crate::algorithm::{Limit, StoredLimit};
 use crate::rules::{Ledger, RuleSet};
 use crate::store::billing::{Row, RowId};
-use crate::store::{Action, Charge, Check, CounterKey, Failure, MeterId, Retention, Role, Store};
+use crate::store::{
+    Action, Charge, Check, Companion, CounterKey, Failure, MeterId, Retention, Role, Store,
+};
 use crate::time::Micros;
 
 /// The table that has each ledger's [`Book`] under its ID.
@@ -51,6 +53,8 @@ pub struct Book {
     /// When its rows in the form `l1` had all been carried over, or 0 if it had none.
     #[prost(uint64, tag = "11")]
     pub carried_over_at: Micros,
+    #[prost(bool, tag = "12")]
+    pub is_dry_run: bool,
 }
 
 impl Book {
@@ -80,6 +84,7 @@ impl Book {
                     began: now,
                     marks: vec![0; PARTITIONS],
                     carried_over_at: NOT_YET,
+                    is_dry_run: limit.dry_run,
                 });
             }
         }
@@ -129,7 +134,15 @@ impl Book {
     /// A check that only reads the quota's counter for a row, if the row says whose that is.
     pub fn counter_of(&self, row: &Row) -> Option<Check> {
         let (limit, subject) = (self.quota()?, RowName::in_header(&row.header).1?);
-        let key = CounterKey::new(subject, MeterId::of(&limit));
+        let meter = MeterId::of(&limit);
+        let key = CounterKey::new(
+            subject,
+            if self.is_dry_run {
+                meter.companion(Companion::DryRun)
+            } else {
+                meter
+            },
+        );
         Some(Check {
             retention: Retention::Quota,
             ..Check::new(key, limit, Action::Take(Charge::Never), 0, Role::Advisory)
@@ -165,6 +178,18 @@ impl Book {
         Ok(Self::from_stored(
             &store.tables.get_one(TABLE, id.to_vec()).await?,
         ))
+    }
+
+    /// Every ledger, apart from those that have been renamed, whose rows go by the new name.
+    pub async fn read_current(store: &Store) -> Result<Vec<Self>, Failure> {
+        let mut books = Self::read_all(store).await?;
+        let former: Vec<_> = books
+            .iter()
+            .filter(|book| book.name != book.first_name)
+            .map(Self::storage_id)
+            .collect();
+        books.retain(|book| !former.contains(&book.id()));
+        Ok(books)
     }
 
     pub async fn read_all(store: &Store) -> Result<Vec<Self>, Failure> {

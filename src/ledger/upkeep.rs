@@ -7,11 +7,11 @@ use bytes::Bytes;
 
 use super::registry::TABLE;
 use super::{Book, Ledgers, PARTITIONS, RowName};
-use crate::algorithm::NO_CEILING;
+
 use crate::policy::FailurePolicy;
 use crate::rules::ClientId;
 use crate::store::billing::{Row, number_in};
-use crate::store::{Action, Failure, Field};
+use crate::store::{Failure, Field};
 use crate::time::{Micros, SECOND};
 
 /// A replica tidies one partition of each ledger this often, and so all of a ledger in about an hour.
@@ -40,15 +40,8 @@ impl Ledgers {
         if open.is_empty() {
             return Ok(());
         }
-        let (now, books) = (self.store.now(), Book::read_all(&self.store).await?);
+        let (now, books) = (self.store.now(), Book::read_current(&self.store).await?);
         for book in &books {
-            // A ledger that was renamed is tidied under its new name.
-            if books
-                .iter()
-                .any(|other| other.storage_id() == book.id() && other.id() != book.id())
-            {
-                continue;
-            }
             let retention = book.retention();
             let tidied = |field: &Bytes, stored: &Bytes| match field.len() {
                 8 => (number_in(stored, 1) + WRITERS_KEPT_FOR < now).then(Bytes::new),
@@ -94,10 +87,7 @@ impl Ledgers {
                     if let Some(counter) = book.counter_of(&row)
                         && row.periods.iter().all(|period| period.stamp <= time)
                     {
-                        clearing.extend([
-                            counter.then(Action::Clear, 0),
-                            counter.then(Action::ReturnCredit, NO_CEILING),
-                        ]);
+                        clearing.extend(counter.forget());
                     }
                     without_periods(stored, |row| {
                         row.periods.retain(|period| period.stamp > time);

@@ -472,6 +472,15 @@ impl Writer {
         has_signed_off: bool,
     ) -> Result<(), Failure> {
         let mut stored = Fleet::read(&ledgers.store).await?;
+        if stored.time_of(RESTORED) > self.fleet.time_of(RESTORED) {
+            for (partition, _) in self
+                .ledgers
+                .values_mut()
+                .flat_map(|ledger| ledger.partitions.values_mut())
+            {
+                partition.forget_before(stored.time_of(RESTORED));
+            }
+        }
         let has_lost_reports = stored.time_of(&self.name) < self.through;
         if has_lost_reports && stored.time_of(RESTORED) <= self.fleet.time_of(RESTORED) {
             self.reports.splice(..0, self.fleet.missing_from(&stored));
@@ -495,7 +504,13 @@ impl Writer {
         changes.extend(stored.withdraw_silence(&self.name));
         changes.extend(stored.tidying(through));
         if !ledgers.store.is_shared() {
-            changes.extend(stored.end_earlier_runs(&self.name, self.started));
+            let killed = stored.end_earlier_runs(&self.name, self.started);
+            // The saved counters of a run that was killed can be behind its ledgers.
+            if !killed.is_empty() {
+                self.note_went_back(ledgers);
+                changes.extend(self.reports.clone());
+            }
+            changes.extend(killed);
         }
         changes.push((
             self.name.clone(),

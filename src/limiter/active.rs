@@ -1,6 +1,6 @@
 //! The rules in force, with what the limiter keeps for each.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use ahash::AHashMap;
@@ -9,8 +9,9 @@ use smallvec::SmallVec;
 use super::rule_calls::RuleCalls;
 use crate::clients::DomainRecords;
 use crate::rules::{ClientSettings, Rule, RuleId, RuleLimit, RuleSet};
-use crate::store::{Companion, MeterId};
+use crate::store::{Companion, MeterId, Reading};
 use crate::telemetry::Series;
+use crate::time::Micros;
 
 pub struct ActiveRules {
     pub rules: Arc<RuleSet>,
@@ -21,6 +22,14 @@ pub struct ActiveRules {
     /// The rules of domains with `secret_keys`, by domain and path. A reservation names its rule in this way.
     by_path: AHashMap<(Arc<str>, String), RuleId>,
     warned_of_missing_plan: AtomicBool,
+    /// The pools by domain and name.
+    pools: AHashMap<(Arc<str>, Arc<str>), PoolLevel>,
+}
+
+/// What this replica last saw of a pool.
+struct PoolLevel {
+    refill_time: Micros,
+    full_at: AtomicU64,
 }
 
 #[derive(Default)]
@@ -56,6 +65,15 @@ impl ActiveRules {
                 .domain(rule.domain.as_bytes())
                 .is_some_and(|domain| !domain.clients.secret_keys.is_empty())
         };
+        fn pools_of(rule: &Rule) -> impl Iterator<Item = ((Arc<str>, Arc<str>), PoolLevel)> {
+            let level = |limit: &RuleLimit| PoolLevel {
+                refill_time: limit.limit.refill_time(),
+                full_at: AtomicU64::new(0),
+            };
+            rule.limits().iter().filter_map(move |limit| {
+                Some(((rule.domain.clone(), limit.pool.clone()?), level(limit)))
+            })
+        }
         let paths = rules
             .rules()
             .iter()
@@ -63,6 +81,7 @@ impl ActiveRules {
             .map(|rule| ((rule.domain.clone(), rules.path(rule)), rule.id));
         Self {
             records,
+            pools: rules.rules().iter().flat_map(pools_of).collect(),
             by_path: paths.collect(),
             warned_of_missing_plan: AtomicBool::new(false),
             states: rules.rules().iter().map(state).collect(),
@@ -72,6 +91,25 @@ impl ActiveRules {
 
     pub(super) fn rule(&self, id: RuleId) -> &Rule {
         &self.rules.rules()[id]
+    }
+
+    pub(super) fn note_pool(&self, domain: &Arc<str>, pool: &Arc<str>, reading: &Reading) {
+        if let Some(level) = self.pools.get(&(domain.clone(), pool.clone())) {
+            let lacking = reading.after as f64 / reading.capacity.max(1) as f64;
+            level.full_at.store(
+                reading.at + (lacking * level.refill_time as f64) as Micros,
+                Relaxed,
+            );
+        }
+    }
+
+    /// Each pool's domain and name, with the share of its burst that is left.
+    pub fn pool_levels(&self, now: Micros) -> impl Iterator<Item = (&str, &str, f64)> {
+        self.pools.iter().map(move |((domain, pool), level)| {
+            let lacking =
+                level.full_at.load(Relaxed).saturating_sub(now) as f64 / level.refill_time as f64;
+            (&**domain, &**pool, (1.0 - lacking).max(0.0))
+        })
     }
 
     pub(super) fn rule_at(&self, domain: &Arc<str>, path: &str) -> Option<&Rule> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::active::ActiveRules;
 
 use super::plan::{Kind, Match, MatchedDescriptor, MatchedLimit, Plan, Reserve, SizeSource};
-use crate::algorithm::{NO_CEILING, SHOWN_AS_UNLIMITED};
+use crate::algorithm::{Algorithm, NO_CEILING, SHOWN_AS_UNLIMITED};
 use crate::rules::{Rule, RuleSet};
 use crate::store::{AnsweredBy, CounterKey, Reading, Readings, Role, refuses};
 use crate::time::{Micros, SECOND};
@@ -150,7 +150,17 @@ impl LimitStatus {
 
     /// Whether the call costs more than the limit can ever hold.
     pub fn is_too_small(&self) -> bool {
-        self.matched.check.hits > self.reading.ceiling && !self.matched.check.limit.is_unlimited
+        let (hits, limit) = (self.matched.check.hits, &self.matched.check.limit);
+        if self.is_pool() {
+            hits > limit.depth()
+        } else {
+            hits > self.reading.ceiling && !limit.is_unlimited
+        }
+    }
+
+    /// Whether it is a member's share of a pool.
+    pub fn is_pool(&self) -> bool {
+        self.matched.check.limit.algorithm == Algorithm::Share
     }
 
     pub fn is_dry_run(&self) -> bool {
@@ -165,7 +175,7 @@ impl LimitStatus {
             return is_counted || (self.reading.over && !self.is_dry_run());
         }
         // A client that has too many reservations open must be told to wait.
-        is_counted && self.reading.over
+        self.matched.kind == Kind::Slots && is_counted && self.reading.over
     }
 
     fn role(&self) -> Role {

@@ -86,7 +86,7 @@ impl Lockout {
 }
 
 /// A take from a counter that one hit fills for `time`.
-fn flag(key: CounterKey, time: Micros) -> Check {
+pub fn flag(key: CounterKey, time: Micros) -> Check {
     let limit = Limit {
         alignment: Alignment::FirstCall,
         ..Limit::new(Algorithm::FixedWindow, 1, time)

@@ -3,6 +3,7 @@
 mod active;
 mod admin;
 mod call;
+mod carrying;
 mod conclusion;
 mod decision;
 mod direct;
@@ -30,7 +31,8 @@ use tokio::time::Instant;
 
 pub use self::active::ActiveRules;
 pub use self::admin::{
-    Admin, CreditOrder, EventQuery, GrantOrder, LedgerLine, LedgerQuery, record_in,
+    Admin, BACKUP_VERSION, BackupEntry, CreditOrder, EventQuery, GrantOrder, LedgerLine,
+    LedgerQuery, mask_event, record_in,
 };
 pub use self::call::{Api, BACKEND_KEYS, Call, Cost, Descriptor, Invalid, Override, SETTLE_KEY};
 pub use self::decision::{Decision, LimitStatus, Verdict};
@@ -70,6 +72,8 @@ pub struct Settings {
     pub refusal_history: bool,
     /// It is off in a simulation, whose bills nobody reads.
     pub keeps_ledgers: bool,
+    /// The store is named by the reference's variables, so it may hold the reference's counts.
+    pub follows_the_reference: bool,
 }
 
 impl Default for Settings {
@@ -83,6 +87,7 @@ impl Default for Settings {
             memory: MemoryLimit::default(),
             refusal_history: false,
             keeps_ledgers: true,
+            follows_the_reference: false,
         }
     }
 }
@@ -137,6 +142,7 @@ pub struct Limiter {
     pub waiters: Waiters,
     pub observers: Observers,
     reservations: Arc<Reservations>,
+    carrier: Arc<carrying::Carrier>,
     /// The tasks that write usage and events have been started.
     is_keeping_state: AtomicBool,
 }
@@ -157,6 +163,7 @@ impl Limiter {
         Arc::new(Self {
             active: ArcSwapOption::empty(),
             clients: Clients::new(store.clone(), metrics.clone()),
+            carrier: carrying::Carrier::new(store.clone(), &metrics),
             reservations: Reservations::new(store.clone(), ledgers.clone(), metrics.clone()),
             ledgers,
             events,
@@ -178,6 +185,7 @@ impl Limiter {
             self.ledgers.declare(&rules);
             if !self.is_keeping_state.swap(true, Relaxed) {
                 self.ledgers.keep_writing();
+                self.events.keep_trimmed();
                 admin::keep_erased(self);
             }
         }
@@ -348,7 +356,15 @@ impl Limiter {
                 Cause::Down.because("this replica has not yet read the clients' records"),
             )
         } else {
-            self.store.apply(&checks, plan.policy, deadline).await
+            match self.store.apply(&checks, plan.policy, deadline).await {
+                Ok(readings)
+                    if carrying::is_due(&plan, &readings)
+                        && Box::pin(self.carry_counts(&plan, &readings, deadline)).await =>
+                {
+                    Box::pin(self.store.apply(&checks, plan.policy, deadline)).await
+                }
+                answered => answered,
+            }
         };
         drop(checks);
         let readings = readings.inspect_err(|_| self.bill_unanswered_reports(&plan))?;

@@ -106,6 +106,12 @@ impl Observers {
 
     fn record_counter(&self, decision: &Decision, status: &LimitStatus) {
         let (matched, reading) = (&status.matched, &status.reading);
+        if let Some(pool) = &matched.pool
+            && let Some(rule) = decision.rule(decision.descriptor_of(status))
+            && reading.at > 0
+        {
+            return decision.active.note_pool(&rule.domain, pool, reading);
+        }
         if matched.tracks_reservations() {
             self.metrics
                 .reservations_timed_out

@@ -29,8 +29,11 @@ pub fn with_same_window(given: Override, limits: &[RuleLimit]) -> Option<usize> 
 }
 
 fn resizable(limits: &[RuleLimit]) -> impl Iterator<Item = usize> {
-    (0..limits.len())
-        .filter(|&position| !limits[position].is_in_flight() && !limits[position].dry_run)
+    (0..limits.len()).filter(|&position| {
+        !limits[position].is_in_flight()
+            && !limits[position].dry_run
+            && limits[position].pool.is_none()
+    })
 }
 
 fn fixed_window(given: Override, charge: Charging) -> RuleLimit {
@@ -49,6 +52,7 @@ fn fixed_window(given: Override, charge: Charging) -> RuleLimit {
         lockout: None,
         dry_run: false,
         renamed_from: None,
+        pool: None,
     }
 }
 
@@ -56,6 +60,10 @@ fn resize(rule_limit: &mut RuleLimit, given: Override) {
     rule_limit.limit.resize(given.requests_per_unit);
     if rule_limit.limit.window != given.window() {
         rule_limit.limit.window = given.window();
+        rule_limit
+            .limit
+            .sync
+            .take_if(|interval| given.window() < 2 * *interval);
         if rule_limit.limit.calendar().is_some() {
             rule_limit.limit.alignment = Alignment::Epoch;
         }

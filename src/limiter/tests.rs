@@ -1,5 +1,6 @@
 //! What the limiter adds to rules and stores. The recorded cases in `tests/conformance` cover the reference's share.
 
+mod pools;
 mod quotas;
 mod waiting;
 

@@ -144,7 +144,7 @@ impl Size {
     pub fn check(self, algorithm: Algorithm) -> Result<(), String> {
         let (name, most) = (algorithm.name(), algorithm.max_size());
         match self {
-            Self::Unlimited if algorithm == Algorithm::SlidingLog => {
+            Self::Unlimited if matches!(algorithm, Algorithm::SlidingLog | Algorithm::Share) => {
                 Err(format!("a {name} limit cannot be unlimited"))
             }
             Self::Hits(hits) if hits > most => Err(format!(
@@ -152,6 +152,17 @@ impl Size {
             )),
             Self::Hits(_) | Self::Unlimited => Ok(()),
         }
+    }
+}
+
+impl fmt::Display for Allowance {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.size {
+            Some(size) => size.fmt(out)?,
+            None => out.write_str("the rule's size")?,
+        }
+        self.overage
+            .map_or(Ok(()), |overage| write!(out, " with overage {overage}"))
     }
 }
 

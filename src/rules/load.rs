@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::rules::compiling::{clients, lint, merge, overlay, tree};
+use crate::rules::compiling::{clients, lint, merge, overlay, shorthand, tree};
 use crate::rules::diagnosing::problem::{Diagnostics, Location, Placement};
 use crate::rules::reading::spec::DomainSpec;
 use crate::rules::reading::yaml;
@@ -10,6 +10,8 @@ use crate::rules::{Problem, Problems, RuleSet};
 
 /// The largest total size of the documents of one load.
 pub const MAX_BYTES: usize = 64 << 20;
+
+const MAX_BEYOND_REFERENCE: usize = 20;
 
 /// A file of rules, or an xDS resource as JSON.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,7 +98,7 @@ impl RuleSet {
             diagnostics.ok_or_report(parsed)
         };
 
-        let mut domains = Vec::new();
+        let (mut domains, mut beyond_reference) = (Vec::new(), Vec::new());
         for file in 0..documents.len() {
             let Some(nodes) = parse(file, diagnostics) else {
                 continue;
@@ -107,18 +109,29 @@ impl RuleSet {
                     "add one, or remove the file",
                 ));
             }
+            // The reference reads only the first document of a file.
+            beyond_reference.extend(nodes.get(1).map(|second| second.at));
             for node in &nodes {
                 if let Some(domain) = DomainSpec::read(node, diagnostics) {
                     domains.push(domain);
                 }
             }
         }
+        beyond_reference.extend(
+            domains
+                .iter()
+                .flat_map(DomainSpec::beyond_reference)
+                .take(MAX_BEYOND_REFERENCE),
+        );
         let mut domains = merge::merge(domains, options.merge_domains, diagnostics);
         if overlay.is_some() {
             // The overlay is the last of `files`.
             for node in parse(documents.len(), diagnostics).unwrap_or_default() {
                 overlay::apply(&node, &mut domains, diagnostics);
             }
+        }
+        for domain in &mut domains {
+            shorthand::expand(domain, diagnostics);
         }
         // Rules with errors are missing from the specs, which would mislead the lints.
         if !diagnostics.has_errors() {
@@ -127,12 +140,23 @@ impl RuleSet {
                 clients::check(domain, options.envoy_keys, diagnostics);
             }
         }
-        let rules = tree::compile(
+        let mut rules = tree::compile(
             domains,
             options.calendar_months,
             options.envoy_keys,
             diagnostics,
         );
+        rules.beyond_reference = beyond_reference
+            .into_iter()
+            .map(|at| diagnostics.origin(at).to_string())
+            .collect();
+        // The order of the files and their names change nothing.
+        let mut digests: Vec<_> = files
+            .iter()
+            .map(|(_, text)| *blake3::hash(text.as_bytes()).as_bytes())
+            .collect();
+        digests.sort_unstable();
+        rules.digest = blake3::hash(digests.as_flattened()).to_hex()[..12].into();
         Ok(Loaded {
             rules,
             warnings: diagnostics.finish()?,

@@ -29,7 +29,9 @@ pub use descriptor::{
     DescriptorEntry, parse_descriptor, parse_descriptor_bytes, show_descriptor,
     show_whole_descriptor,
 };
+pub use diagnosing::changes::Edit;
 pub use diagnosing::explain::Explanation;
+pub use diagnosing::outline::{ClientCounts, Outline};
 pub use diagnosing::problem::{Problem, Problems};
 pub use diagnosing::suggest::correction;
 pub use gate::*;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::algorithm::{Algorithm, Alignment, BillingDay, Calendar, Limit, NO_CEILING, Period};
+use crate::algorithm::{
+    Algorithm, Alignment, BillingDay, Calendar, Limit, Membership, NO_CEILING, Period,
+};
 use crate::time::{Micros, SECOND};
 
 pub const DEFAULT_RESERVATION_TIMEOUT: Micros = 300 * SECOND;
@@ -81,6 +83,8 @@ pub struct RuleLimit {
     pub dry_run: bool,
     /// The name that it had before, under which it may have a ledger, sizes, grants and credit.
     pub renamed_from: Option<Arc<str>>,
+    /// The pool that each of its clients is a member of.
+    pub pool: Option<Arc<str>>,
 }
 
 /// What a limit's `ledger` asks for.
@@ -219,12 +223,13 @@ impl RuleLimit {
         }
     }
 
-    /// Its name, and the one that it was renamed from.
+    /// Its name, the one that it was renamed from, and its pool's.
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
         self.name
             .as_deref()
             .into_iter()
             .chain(self.renamed_from.as_deref())
+            .chain(self.pool.as_deref())
     }
 
     pub fn is_in_flight(&self) -> bool {
@@ -242,7 +247,13 @@ impl RuleLimit {
             .limit
             .calendar()
             .map(|calendar| calendar.zone_name().to_owned());
-        (self.limit.algorithm, window, zone, self.dry_run)
+        (
+            self.limit.algorithm,
+            window,
+            zone,
+            self.dry_run,
+            self.pool.clone(),
+        )
     }
 }
 
@@ -290,6 +301,17 @@ impl fmt::Display for RuleLimit {
                 ", lockout {:#}",
                 jiff::SignedDuration::from_micros(lockout as i64)
             )?;
+        }
+        if let Some(pool) = &self.pool {
+            let Membership { weight, rank } = self.limit.membership;
+            write!(
+                out,
+                ", weight {weight} in {pool}{}",
+                ["", ", below one priority", ", below two priorities"][usize::from(rank)]
+            )?;
+        }
+        if let Some(interval) = self.limit.sync {
+            write!(out, ", sync {}ms", interval / 1000)?;
         }
         if self.ledger.is_some() {
             write!(out, ", ledger")?;

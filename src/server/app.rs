@@ -11,11 +11,11 @@ use tokio_util::task::TaskTracker;
 
 use super::access::{Access, Permission, Refusal, Scoped};
 use super::connections::{self, Connections, call_bytes};
-use super::{ApiSettings, Settings};
+use super::{ApiSettings, Settings, StoreChoice};
 use crate::clock::Clock;
 use crate::limiter::{Admin, Limiter};
 use crate::rules::RuleSet;
-use crate::store::Store;
+use crate::store::{DataFile, Store};
 use crate::tasks::Tasks;
 use crate::telemetry::Metrics;
 use crate::telemetry::traces::Tracer;
@@ -28,6 +28,7 @@ const MAX_SMALL_REQUEST_WITH_MANY_PATTERNS: usize = 2048;
 
 pub struct App {
     pub limiter: Arc<Limiter>,
+    pub data_file: Option<Arc<DataFile>>,
     pub access: Access,
     pub metrics: Arc<Metrics>,
     pub tracer: Option<Tracer>,
@@ -54,6 +55,7 @@ pub struct Load {
     pub source: String,
     /// Counts the rule sets that have come into force.
     pub generation: u64,
+    pub digest: String,
     pub loaded_ms: Option<u64>,
     /// Why the last rule set was refused or partly held back, if it was.
     pub error: Option<String>,
@@ -68,21 +70,35 @@ impl App {
         let access = Access::new(&settings.access, metrics.clone())?;
         let tracer = settings.traces.clone().map(Tracer::start).transpose()?;
         let tasks = Tasks::on(tokio::runtime::Handle::current());
-        let store = match settings.shared_store.clone() {
-            Some(shared) => {
+        let (capacity, clock) = (settings.capacity, Clock::System);
+        let (store, data_file) = match &settings.store {
+            StoreChoice::Memory => (
+                Store::in_memory(capacity, clock, metrics.clone(), tasks),
+                None,
+            ),
+            StoreChoice::File(path) | StoreChoice::FileIfNeeded(path) => {
+                let (store, file) =
+                    Store::with_file(path.clone(), capacity, clock, metrics.clone(), tasks)?;
+                if matches!(settings.store, StoreChoice::File(_)) {
+                    file.open()?;
+                }
+                (store, Some(file))
+            }
+            StoreChoice::Shared(shared) => (
                 Store::connect(
-                    shared,
-                    settings.capacity,
-                    Clock::System,
+                    *shared.clone(),
+                    capacity,
+                    clock,
                     metrics.clone(),
                     workers,
                     tasks,
                 )
-                .await
-            }
-            None => Store::in_memory(settings.capacity, Clock::System, metrics.clone(), tasks),
+                .await,
+                None,
+            ),
         };
         Ok(Self {
+            data_file,
             limiter: Limiter::new(store, settings.limiter.clone(), metrics.clone()),
             access,
             connections: Connections::new(settings.limiter.memory, metrics.clone()),
@@ -173,6 +189,20 @@ impl App {
         metrics.client_records_lost.reset();
         metrics.client_records_stranded.reset();
         let active = self.limiter.active().ok();
+        metrics.pool_level.reset();
+        metrics.rules_info.reset();
+        if let Some(active) = &active {
+            metrics
+                .rules_info
+                .with_label_values(&[&active.rules.digest])
+                .set(1);
+            for (domain, pool, level) in active.pool_levels(self.limiter.store.now()) {
+                metrics
+                    .pool_level
+                    .with_label_values(&[domain, pool])
+                    .set(level);
+            }
+        }
         for records in self.limiter.clients.all() {
             let domain = [records.domain()];
             if let Some(settings) = active

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -24,6 +25,17 @@ pub fn receiver(
     let (first, first_result) = oneshot::channel();
     let first = Mutex::new(Some(first));
     let deliver = move |delivery: anyhow::Result<Loaded>| {
+        let delivery = delivery.and_then(|loaded| {
+            if let Some(file) = app
+                .data_file
+                .as_ref()
+                .filter(|_| loaded.rules.keeps_state())
+            {
+                file.open()
+                    .context("rules with `client_keys` or `ledger` need somewhere to keep them")?;
+            }
+            Ok(loaded)
+        });
         let outcome = match delivery {
             Ok(loaded) => {
                 accept(&app, loaded);
@@ -59,6 +71,7 @@ fn accept(app: &Arc<App>, Loaded { rules, warnings }: Loaded) {
         tracing::error!("{cause}");
     }
     app.note_rules(&rules);
+    let digest = rules.digest.clone();
     let has_new_secrets = app
         .limiter
         .active()
@@ -88,12 +101,14 @@ fn accept(app: &Arc<App>, Loaded { rules, warnings }: Loaded) {
     app.metrics.last_load_time.set((now / 1000) as i64);
     tracing::info!(
         rules = count,
+        digest,
         domains,
         warnings = warnings.len(),
         "loaded rules"
     );
     let mut load = app.load.lock();
     load.generation += 1;
+    load.digest = digest;
     load.loaded_ms = Some(now);
     load.error = (!causes.is_empty()).then(|| causes.join("\n\n"));
     load.warnings = shown;

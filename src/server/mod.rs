@@ -2,6 +2,7 @@
 
 mod access;
 mod app;
+mod backup;
 mod body;
 mod certificates;
 mod clients;
@@ -17,6 +18,7 @@ mod rls;
 mod settings;
 mod trace;
 mod v1;
+mod webhooks;
 mod why;
 
 use std::sync::Arc;
@@ -33,7 +35,9 @@ use self::certificates::Certificates;
 pub use self::clients::change_of;
 pub use self::grpc::Method;
 use self::listener::Listener;
-pub use self::settings::{AccessSettings, ApiSettings, GrpcSettings, HostAndPort, Settings};
+pub use self::settings::{
+    AccessSettings, ApiSettings, GrpcSettings, HostAndPort, Settings, StoreChoice, WebhookSettings,
+};
 use crate::source::{self, Source};
 use crate::telemetry::statsd::Exporter;
 use crate::workers::{self, Workers};
@@ -59,6 +63,12 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
     let workers =
         Workers::start(settings.threads.get()).context("cannot start the worker threads")?;
     let app = Arc::new(App::new(&settings, &workers).await?);
+    if let Some(webhook) = settings.webhook.clone() {
+        app.limiter
+            .store
+            .tasks
+            .keep_running(webhooks::Poster::new(webhook, app.limiter.clone())?.run());
+    }
     let grpc = grpc::Service::new(app.clone(), settings.grpc.clone()).await?;
     let http_certificates = match settings.http_tls.clone() {
         Some(tls) => Some(Arc::new(Certificates::load(tls)?)),
@@ -130,10 +140,14 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
     {
         tracing::warn!("stopped before all background work had ended");
     }
+    let _ = timeout(FLUSH_TIMEOUT, app.limiter.store.counters.flush()).await;
     app.limiter
         .ledgers
         .sign_off(settings.drain_timeout.max(FLUSH_TIMEOUT))
         .await;
+    if let Some(file) = &app.data_file {
+        file.close().await;
+    }
     if let Some(exporter) = &mut exporter {
         let _ = timeout(FLUSH_TIMEOUT, exporter.flush()).await;
     }

@@ -30,8 +30,9 @@ pub struct Settings {
     /// Listen before the first rules arrive.
     pub start_without_rules: bool,
 
-    /// `None` counts in memory.
-    pub shared_store: Option<SharedSettings>,
+    pub store: StoreChoice,
+    /// Where events are posted.
+    pub webhook: Option<WebhookSettings>,
     pub capacity: Capacity,
     pub limiter: limiter::Settings,
     pub api: ApiSettings,
@@ -86,4 +87,21 @@ pub struct ApiSettings {
     pub health_needs_rules: bool,
     /// `/healthcheck` fails while the store is away.
     pub health_needs_store: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum StoreChoice {
+    Memory,
+    /// One node, with this file.
+    File(PathBuf),
+    /// The same, but the file is opened only once rules have records or a ledger.
+    FileIfNeeded(PathBuf),
+    Shared(Box<SharedSettings>),
+}
+
+#[derive(Clone)]
+pub struct WebhookSettings {
+    /// It may hold a credential.
+    pub url: url::Url,
+    pub secret_file: PathBuf,
 }

@@ -165,6 +165,13 @@ pub fn message(decision: &Decision) -> String {
                 decision.name(status)
             )
         }
+        (Verdict::Refused, _, Some(status)) if status.is_pool() => format!(
+            "the pool {} is short, and this member has lately used {} with a weight of {}: retry in {} s",
+            decision.name(status),
+            status.reading.before,
+            status.matched.check.limit.membership.weight,
+            decision.retry_after().unwrap_or(0).div_ceil(SECOND)
+        ),
         (Verdict::Refused, _, Some(status)) => {
             format!(
                 "over the limit {}: retry in {} s",
@@ -262,6 +269,7 @@ pub fn limits(decision: &Decision) -> Vec<wire::Limit> {
     let limit = |status: &LimitStatus| {
         let (origins, overage) = (decision.origins(status), status.matched.check.limit.overage);
         wire::Limit {
+            weight: status.matched.check.limit.membership.weight.into(),
             unlimited: status.matched.check.limit.is_unlimited,
             size_until: origins.size_until.map(show_time).unwrap_or_default(),
             credit: status.credit(),

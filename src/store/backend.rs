@@ -25,6 +25,9 @@ pub trait Backend: Send + Sync + 'static {
     /// Adds the state of its connections to `health`.
     fn report_health(&self, health: &mut Health);
 
+    /// As [`super::Counters::peek`].
+    fn peek(&self, checks: Vec<Check>) -> impl Future<Output = Result<u64, Failure>> + Send;
+
     /// Whether every call can be applied as one step.
     fn is_one_partition(&self) -> bool;
 

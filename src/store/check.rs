@@ -64,6 +64,19 @@ impl Check {
         }
     }
 
+    /// The checks that leave nothing of a quota's counter, not even the credit that it has spent.
+    pub fn forget(&self) -> [Self; 2] {
+        [
+            self.then(Action::Clear, 0),
+            self.then(Action::ReturnCredit, crate::algorithm::NO_CEILING),
+        ]
+    }
+
+    /// Whether this is a member's check, and `bucket` is that of its pool, which comes just before it.
+    pub fn is_share_of(&self, bucket: &Self) -> bool {
+        self.limit.algorithm == Algorithm::Share && bucket.limit.algorithm == Algorithm::TokenBucket
+    }
+
     /// About how many times a plain window's work this gives Valkey.
     pub fn weight(&self) -> usize {
         match self.limit.algorithm {
@@ -107,6 +120,10 @@ pub enum Action {
     },
     /// Gives back credit that an earlier window spent.
     ReturnCredit,
+    /// Adds hits that a replica has allowed by itself, unless their fixed window has ended.
+    Add {
+        taken_at: Micros,
+    },
 }
 
 /// When a take's hits are charged to the counter.

@@ -24,6 +24,15 @@ pub trait Counters: Send + Sync {
     /// Makes a swap, and applies `checks` only if it succeeds. After a failure, either may have happened.
     fn swap(&self, swap: Swap, checks: Vec<Check>) -> Answer<'_, Swapped>;
 
+    /// The most that any of these counters has used. They must share a hash tag. No call waits for this, and a failure
+    /// does not count as one of the store.
+    fn peek(&self, checks: Vec<Check>) -> Answer<'_, u64>;
+
+    /// Writes the counts that are held in memory on their way to the store.
+    fn flush(&self) -> BoxFuture<'_, ()> {
+        Box::pin(std::future::ready(()))
+    }
+
     fn health(&self) -> Health;
 
     /// Drops expired counters from memory. Only a store on a simulated clock needs to be told.

@@ -4,7 +4,7 @@
 use smallvec::SmallVec;
 
 use super::check::{Action, Charge, Check, Outcome, Reading, Readings, Role};
-use crate::algorithm::{Algorithm, Counter, Limit};
+use crate::algorithm::{Algorithm, Counter, Limit, Meter};
 use crate::time::Micros;
 
 /// A counter that one call has to itself, brought up to the call's time.
@@ -110,9 +110,22 @@ pub fn evaluate<'a>(
     now: Micros,
 ) -> Readings {
     // Whether a take is charged depends on the whole call, so every check is measured first.
-    let mut readings = Readings::with_capacity(checks.len());
+    let mut readings: Readings = Readings::with_capacity(checks.len());
     for (position, check) in checks.iter().enumerate() {
-        readings.push(counters[counter_of(position)].project(check.as_ref(), now));
+        let (check, open) = (check.as_ref(), &mut counters[counter_of(position)]);
+        let pool = position
+            .checked_sub(1)
+            .filter(|&before| check.is_share_of(checks[before].as_ref()));
+        if let Counter::Share(share) = &mut open.counter {
+            share.pool_spent =
+                pool.map_or(0, |pool| readings[pool].after - checks[pool].as_ref().hits);
+        }
+        let reading = open.project(check, now);
+        // What a member may not have stays in its pool, in shadow mode too.
+        if let Some(pool) = pool {
+            readings[pool].over |= reading.over;
+        }
+        readings.push(reading);
     }
     let outcome = Outcome::of(checks, &readings);
     let mut quotas = Vec::new();
@@ -197,6 +210,13 @@ fn change(counter: &mut Counter, check: &Check, charged: bool, now: Micros) -> b
         }
         Action::Refund => counter.meter().refund(limit, now, *hits),
         Action::Undo { taken_at } => counter.meter().undo(limit, now, *hits, taken_at),
+        Action::Add { taken_at } => {
+            if let Counter::FixedWindow(window) = counter
+                && window.holds(limit, now, taken_at)
+            {
+                window.take(limit, now, *hits);
+            }
+        }
         Action::ReturnCredit => {
             if let Counter::FixedWindow(window) = counter {
                 window.return_credit(*hits);

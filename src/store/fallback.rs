@@ -132,7 +132,9 @@ impl Fallback {
             .with_label_values(&[policy.name()])
             .inc();
         if let Some(more) = self.warnings.admit() {
-            tracing::warn!(cause = %failure, policy = policy.name(), more, "the store gave no answer");
+            let remedy = (failure.cause == Cause::Timeout)
+                .then_some("if the store is far away, give fixed windows `sync`");
+            tracing::warn!(cause = %failure, policy = policy.name(), more, remedy, "the store gave no answer");
         }
     }
 }

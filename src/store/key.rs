@@ -87,6 +87,13 @@ impl Subject {
         Self(digest(&text))
     }
 
+    pub fn of_pool(domain: &[u8], name: &str) -> Self {
+        Self::new(
+            domain,
+            [(&b"pool"[..], CountedValue::Shared(name.as_bytes()))].into_iter(),
+        )
+    }
+
     pub fn bits(self) -> u128 {
         self.0
     }
@@ -121,6 +128,13 @@ impl MeterId {
         Self(digest(&[&b"v1"[..], &id].concat()))
     }
 
+    /// Names one member's use of a pool. Its subject is the pool's, so that one script can reach both.
+    pub fn of_member(self, member: Subject) -> Self {
+        Self(digest(
+            &[&b"p"[..], &self.0.to_be_bytes(), &member.0.to_be_bytes()].concat(),
+        ))
+    }
+
     /// Names a further counter that belongs with this one.
     pub fn companion(self, companion: Companion) -> Self {
         let mut text = [b'c'; 18];
@@ -144,6 +158,10 @@ pub enum Companion {
     ReportsDue = 5,
     /// The slots of calls in flight.
     Slots = 6,
+    /// Holds one hit for the rest of a window whose count has been carried over, or reset.
+    Carried = 7,
+    /// The bucket of a pool.
+    Pool = 8,
 }
 
 fn digest(text: &[u8]) -> u128 {

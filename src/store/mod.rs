@@ -1,8 +1,9 @@
 //! Where counts and lasting state are kept.
 //!
 //! A [`Store`] is four traits: [`Counters`], and for what must last, [`Tables`], [`Records`] and the refusal
-//! [`history`]. `memory/` and `valkey/` implement them, and only `opening.rs` names either. `shared.rs` puts three
-//! parts in front of Valkey's counters: the remembered refusals, the router, and the fallback for a store that fails.
+//! [`history`]. `memory/`, `sqlite/` and `valkey/` implement them, and only `opening.rs` names those. `shared.rs` puts
+//! three parts in front of Valkey's counters: the remembered refusals, the router, and the fallback for a store that fails.
+//! In front of that, `synced.rs` decides the limits that have `sync`.
 
 mod backend;
 pub mod billing;
@@ -21,7 +22,10 @@ mod refusals;
 mod router;
 mod shared;
 pub mod signals;
+#[cfg(feature = "sqlite")]
+mod sqlite;
 mod swap;
+mod synced;
 mod tables;
 mod undo;
 pub mod valkey;
@@ -41,6 +45,8 @@ pub use self::key::{Companion, CountedValue, CounterKey, MeterId, Subject};
 pub use self::memory::Capacity;
 pub use self::opening::{DEFAULT_TIMEOUT, SharedSettings};
 use self::records::Records;
+#[cfg(feature = "sqlite")]
+pub use self::sqlite::DataFile;
 pub use self::swap::{Swap, Swapped};
 pub use self::tables::{Field, Page, Tables};
 use crate::clock::Clock;

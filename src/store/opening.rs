@@ -8,8 +8,9 @@ use super::history::MemoryHistory;
 use super::local::{LocalState, LocalTables};
 use super::memory::{Memory, MemoryTables};
 use super::shared::{Options, SharedStore};
+use super::synced::Synced;
 use super::valkey::{self, Valkey};
-use super::{Capacity, Parts, Store};
+use super::{Capacity, Counters, Parts, Store};
 use crate::clock::Clock;
 use crate::tasks::Tasks;
 use crate::telemetry::Metrics;
@@ -55,15 +56,33 @@ impl Store {
         Self::on_one_node(memory, MemoryTables::new(capacity), clock, tasks)
     }
 
+    /// Counts in memory. Once the file has been opened, it keeps all that must last.
+    #[cfg(feature = "sqlite")]
+    pub fn with_file(
+        path: std::path::PathBuf,
+        capacity: Capacity,
+        clock: Clock,
+        metrics: Arc<Metrics>,
+        tasks: Tasks,
+    ) -> anyhow::Result<(Self, Arc<super::DataFile>)> {
+        let memory = Memory::start(capacity, clock.clone(), metrics.counters_evicted.clone());
+        let file = super::DataFile::new(path, memory, metrics)?;
+        tasks.keep_running(file.clone().keep_saving());
+        Ok((
+            Self::on_one_node(file.clone(), file.tables.clone(), clock, tasks),
+            file,
+        ))
+    }
+
     pub(super) fn on_one_node(
-        memory: Arc<Memory>,
+        counters: impl Counters + 'static,
         tables: impl LocalTables,
         clock: Clock,
         tasks: Tasks,
     ) -> Self {
         let state = Arc::new(LocalState::new(tables));
         Self(Arc::new(Parts {
-            counters: Box::new(memory),
+            counters: Box::new(counters),
             tables: state.clone(),
             records: state,
             history: Arc::<MemoryHistory>::default(),
@@ -108,14 +127,19 @@ impl Store {
         };
         let shared = SharedStore::new(
             backends,
-            local,
+            local.clone(),
             &options,
             clock.clone(),
             metrics,
             tasks.clone(),
         );
         Self(Arc::new(Parts {
-            counters: Box::new(Arc::new(shared)),
+            counters: Box::new(Synced::new(
+                Box::new(Arc::new(shared)),
+                local,
+                clock.clone(),
+                tasks.clone(),
+            )),
             tables: main.clone(),
             records: main.clone(),
             history: main,

@@ -267,9 +267,14 @@ impl SplitCall<'_> {
         let mut steps = Vec::new();
         let mut step = Part::new();
         let mut step_weight = 0;
-        for counter in group_by(part, |position| {
-            Partition::of_counter(&self.checks[position])
-        }) {
+        // A member's check stays with its pool's.
+        let counter_of = |position: usize| {
+            let pool = position
+                .checked_sub(1)
+                .filter(|&before| self.checks[position].is_share_of(&self.checks[before]));
+            Partition::of_counter(&self.checks[pool.unwrap_or(position)])
+        };
+        for counter in group_by(part, counter_of) {
             let weight = self.weight_of(&counter);
             if step_weight + weight > MAX_STEP_WEIGHT && !step.is_empty() {
                 steps.push(std::mem::take(&mut step));

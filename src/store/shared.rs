@@ -275,6 +275,10 @@ impl<B: Backend> Counters for Arc<SharedStore<B>> {
         Box::pin(self.swap_value(Arc::new(swap), checks))
     }
 
+    fn peek(&self, checks: Vec<Check>) -> Answer<'_, u64> {
+        Box::pin(self.router.backends()[0].peek(checks))
+    }
+
     fn health(&self) -> Health {
         let mut health = self.fallback.local().health();
         // The main store comes last, so that its kind is the one shown.

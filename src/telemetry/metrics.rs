@@ -81,6 +81,12 @@ pub struct Metrics {
     pub counters_mended: IntCounter,
     pub events_dropped: IntCounter,
     pub store_evictions: IntCounter,
+    pub data_file_failures: IntCounter,
+    pub webhook_backlog: IntGauge,
+    pub webhook_failures: IntCounter,
+    pub counts_carried: IntCounter,
+    pub pool_level: prometheus::GaugeVec,
+    pub rules_info: IntGaugeVec,
     pub ledger_thresholds: IntCounterVec,
     pub dry_run_refusals: IntCounterVec,
     pub reservations_opened: IntCounter,
@@ -187,9 +193,7 @@ impl Metrics {
             "cause",
             "Times that this replica found usage lost.",
         );
-        for cause in ["overflow", "store_lost"] {
-            ledger_gaps.with_label_values(&[cause]);
-        }
+
         let reservations = counters(
             "headgate_reservations_total",
             "event",
@@ -309,6 +313,37 @@ impl Metrics {
             events_dropped: counter(
                 "headgate_events_dropped_total",
                 "Events that were lost before the store or the webhook had them.",
+            ),
+            data_file_failures: counter(
+                "headgate_data_file_failures_total",
+                "Times that counts could not be saved to the data file.",
+            ),
+            webhook_backlog: gauge(
+                "headgate_webhook_backlog",
+                "Events that the fleet has yet to post.",
+            ),
+            webhook_failures: counter(
+                "headgate_webhook_failures_total",
+                "Posts that the webhook's receiver did not accept.",
+            ),
+            counts_carried: counter(
+                "headgate_counts_carried_total",
+                "Counts that were taken over from the reference's keys, or from before an edit.",
+            ),
+            pool_level: register(
+                &registry,
+                prometheus::GaugeVec::new(
+                    Opts::new(
+                        "headgate_pool_level_ratio",
+                        "The share of a pool's burst that is left, as this replica last saw it.",
+                    ),
+                    &["domain", "pool"],
+                ),
+            ),
+            rules_info: gauges(
+                "headgate_rules_info",
+                "digest",
+                "It is 1, with a digest of the rules in force.",
             ),
             store_evictions: counter(
                 "headgate_store_evictions_total",

@@ -60,7 +60,7 @@ async fn a_bad_body_is_400_with_its_cause() {
     let in_check = [
         (with("cost", json!(-1)), "cost"),
         (with("cost", json!(1.5)), "cost"),
-        (with("cost", json!(1_u64 << 32)), "cost"),
+        (with("cost", json!(1_000_000_000_001_u64)), "cost"),
         (with("max_wait", json!("soon")), "max_wait"),
         (with("max_wait", json!("-1s")), "max_wait"),
     ];

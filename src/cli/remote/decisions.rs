@@ -249,6 +249,17 @@ pub(super) fn write_limits(
                 until(&limit.size_until)
             ));
         }
+        if limit.algorithm == "pool" {
+            state.push(format!(
+                "weight {}{}",
+                limit.weight,
+                if limit.remaining == 0 {
+                    ", and the pool is short"
+                } else {
+                    ""
+                }
+            ));
+        }
         if limit.credit != 0 {
             state.push(format!("credit {}", limit.credit));
         }

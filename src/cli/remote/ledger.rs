@@ -267,11 +267,19 @@ fn text_cell(text: &str) -> String {
             && !is_date
             && lower != "true"
             && lower != "false");
-    format!(
-        "\"{}{}\"",
-        if is_plain { "" } else { "'" },
-        text.replace('"', "\"\"")
-    )
+    let mut cell = String::from(if is_plain { "\"" } else { "\"'" });
+    for letter in text.chars() {
+        match letter {
+            '"' => cell += "\"\"",
+            _ if letter.is_control() => cell += &format!("\\x{:02x}", u32::from(letter)),
+            // Where a spreadsheet splits at semicolons, this would start a cell.
+            '=' | '+' | '-' | '@' if cell.trim_end_matches(['"', ' ']).ends_with(';') => {
+                cell.extend(['\'', letter])
+            }
+            _ => cell.push(letter),
+        }
+    }
+    cell + "\""
 }
 
 fn in_words(cause: &str) -> &str {
@@ -295,7 +303,6 @@ mod tests {
             "+1",
             "-1",
             "@SUM(A1)",
-            "\t=1",
             "0123",
             "1e5",
             "2030-01-31",
@@ -309,6 +316,7 @@ mod tests {
         for text in ["acme", "tenant=0123", "marble", "Müller 2", ""] {
             assert_eq!(text_cell(text), format!("\"{text}\""));
         }
+        assert_eq!(text_cell("a;=1\n"), "\"a;'=1\\x0a\"");
         assert_eq!(text_cell("a\"b"), "\"a\"\"b\"");
     }
 }

@@ -1,12 +1,13 @@
 //! The commands that call a running server's `/v1`.
 
+pub mod backup;
 pub mod client;
 mod credentials;
 pub mod decisions;
 pub mod events;
 pub mod ledger;
 mod purchases;
-mod server;
+pub mod server;
 mod transfer;
 pub mod why;
 

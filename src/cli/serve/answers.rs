@@ -96,6 +96,24 @@ pub struct Args {
     /// Keep each client's refusals in the store for a day, for `headgate why`
     #[arg(long, env = "HEADGATE_REFUSAL_HISTORY")]
     refusal_history: bool,
+    /// Post each event to this URL, signed as Standard Webhooks says
+    #[arg(
+        long,
+        env = "HEADGATE_WEBHOOK_URL",
+        value_name = "URL",
+        hide_env_values = true,
+        requires = "webhook_secret_file"
+    )]
+    #[arg(value_parser = value::http_url)]
+    webhook_url: Option<url::Url>,
+    /// A file with the webhook's secret: `whsec_`, and then base64
+    #[arg(
+        long,
+        env = "HEADGATE_WEBHOOK_SECRET_FILE",
+        value_name = "PATH",
+        requires = "webhook_url"
+    )]
+    webhook_secret_file: Option<PathBuf>,
     /// Networks whose forwarding headers the gate believes, between commas, or `none`
     #[arg(long, env = "HEADGATE_TRUSTED_PROXIES", value_name = "NETWORKS", default_value = value::LOOPBACK)]
     #[arg(value_parser = value::networks)]
@@ -137,8 +155,16 @@ impl Args {
             key_format,
             memory,
             refusal_history: self.refusal_history,
-            keeps_ledgers: true,
+            ..limiter::Settings::default()
         }
+    }
+
+    pub fn webhook(&self) -> Option<crate::server::WebhookSettings> {
+        let (url, secret_file) = self
+            .webhook_url
+            .clone()
+            .zip(self.webhook_secret_file.clone())?;
+        Some(crate::server::WebhookSettings { url, secret_file })
     }
 
     pub fn access(&self) -> AccessSettings {

@@ -104,6 +104,7 @@ impl Args {
             .threads
             .and_then(|threads| NonZeroUsize::new(threads.into()));
         let memory = process.max_memory.unwrap_or_else(default_memory_limit);
+        let choice = store.choice()?;
         let statsd = telemetry.statsd()?;
         Ok(Settings {
             threads: threads.map_or_else(std::thread::available_parallelism, Ok)?,
@@ -117,12 +118,16 @@ impl Args {
             source: rules.source()?,
             source_options: rules.loading.options(store.key_format),
             start_without_rules: rules.force_start_without_initial_config,
-            shared_store: store.shared()?,
+            webhook: answers.webhook(),
             capacity: Capacity {
                 counters: store.max_counters.unwrap_or(memory.counters()),
                 ..memory.into()
             },
-            limiter: answers.limiter(store.on_store_failure, store.key_format, memory),
+            limiter: crate::limiter::Settings {
+                follows_the_reference: store.follows_the_reference(&choice),
+                ..answers.limiter(store.on_store_failure, store.key_format, memory)
+            },
+            store: choice,
             access: answers.access(),
             api: answers.api(),
             metrics: telemetry.metrics(statsd.is_some()),

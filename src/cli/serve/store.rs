@@ -11,16 +11,19 @@ use super::{identity, ignored};
 use crate::cli::value;
 use crate::limiter::KeyFormat;
 use crate::policy::FailurePolicy;
+use crate::server::StoreChoice;
 use crate::store::SharedSettings;
 use crate::store::valkey::{self, Address, Layout, Login, LoginFile, Reach};
 use crate::tls::ClientTls;
+
+const FILE_SCHEME: &str = "sqlite:";
 
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Store")]
 pub struct Args {
-    /// `memory`, or a redis://, rediss://, redis-cluster://, redis-sentinel:// or redis+unix:// URL
-    /// [default: what the Redis settings name, else memory]
+    /// `memory`, `sqlite:PATH`, or a redis://, rediss://, redis-cluster://, redis-sentinel:// or redis+unix:// URL
+    /// [default: what the Redis settings name, else memory, with a file in --data-dir once rules have records or a ledger]
     #[arg(
         long,
         env = "HEADGATE_STORE",
@@ -28,6 +31,14 @@ pub struct Args {
         hide_env_values = true
     )]
     store: Option<String>,
+    /// The folder for the file of a node that has no other store
+    #[arg(
+        long,
+        env = "HEADGATE_DATA_DIR",
+        value_name = "PATH",
+        default_value = "headgate-data"
+    )]
+    data_dir: PathBuf,
     /// The longest that a call waits for the store
     #[arg(
         long,
@@ -102,7 +113,32 @@ pub struct Args {
 struct ForcedReach(Option<Reach>);
 
 impl Args {
-    /// `None` counts in memory.
+    pub fn choice(&self) -> anyhow::Result<StoreChoice> {
+        if let Some(shared) = self.shared()? {
+            return Ok(StoreChoice::Shared(Box::new(shared)));
+        }
+        Ok(
+            match self
+                .store
+                .as_deref()
+                .map(|store| store.strip_prefix(FILE_SCHEME))
+            {
+                Some(Some("")) => bail!("bad --store: expected a path after `{FILE_SCHEME}`"),
+                Some(Some(path)) => StoreChoice::File(path.into()),
+                None if self.redis.backend_type.is_none() => {
+                    StoreChoice::FileIfNeeded(self.data_dir.join("headgate.db"))
+                }
+                Some(None) | None => StoreChoice::Memory,
+            },
+        )
+    }
+
+    /// Whether the store is named as the reference names it, and so may hold the reference's counts.
+    pub fn follows_the_reference(&self, choice: &StoreChoice) -> bool {
+        self.store.is_none() && matches!(choice, StoreChoice::Shared(_))
+    }
+
+    /// It is `None` for one node.
     pub fn shared(&self) -> anyhow::Result<Option<SharedSettings>> {
         ignored::refuse_unsupported()?;
         let redis = &self.redis;
@@ -167,7 +203,7 @@ impl Args {
         if let Some(store) = &self.store {
             let settings = [&place[..], &[("BACKEND_TYPE", backend_type.is_some())]].concat();
             ignored::warn(&settings, "--store names the store");
-            return (store != "memory")
+            return (store != "memory" && !store.starts_with(FILE_SCHEME))
                 .then(|| store.parse())
                 .transpose()
                 .context("bad --store");

@@ -70,6 +70,7 @@ impl Admin<'_> {
             .collect();
         let cleared = limiter.count(plan, Purpose::Reset, deadline).await?;
         limiter.store.follow_up(AnsweredBy::Store, &lockouts).await;
+
         for status in &cleared.limits {
             if let Some(account) = status
                 .matched

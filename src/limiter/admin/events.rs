@@ -132,7 +132,7 @@ impl Admin<'_> {
         self.add(domain, event, &ClientSettings::default());
     }
 
-    fn add(&self, domain: &str, event: Event, settings: &ClientSettings) {
+    pub(super) fn add(&self, domain: &str, event: Event, settings: &ClientSettings) {
         if !self.limiter.settings.keeps_ledgers {
             return;
         }

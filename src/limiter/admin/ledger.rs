@@ -305,7 +305,12 @@ impl Listing<'_> {
             end: period.end,
             used: period.billed(),
             from_credit: period.from_credit.max(0) as u64,
-            overage: period.overage.max(0) as u64,
+            // Under `sync`, no replica knew which of its calls were beyond the size.
+            overage: if self.quota.sync.is_some() && !is_unlimited {
+                period.billed().saturating_sub(period.size)
+            } else {
+                period.overage.max(0) as u64
+            },
             size: if is_unlimited {
                 SHOWN_AS_UNLIMITED
             } else {

@@ -2,14 +2,18 @@
 //!
 //! Each change that succeeds makes an event.
 
+mod backup;
 mod counters;
 mod events;
 mod given;
 mod ledger;
+mod outline;
 mod purchases;
 mod records;
+mod restore;
 
-pub use self::events::{EventQuery, record_in};
+pub use self::backup::{BACKUP_VERSION, BackupEntry};
+pub use self::events::{EventQuery, mask as mask_event, record_in};
 pub use self::ledger::{LedgerLine, LedgerQuery};
 pub use self::purchases::{CreditOrder, GrantOrder};
 pub(super) use self::records::keep_erased;

@@ -210,6 +210,14 @@ impl Admin<'_> {
                 )
                 .into());
         };
+        if account.limit.sync.is_some() {
+            return Err(purchase
+                .invalid(
+                    "limit",
+                    "it has `sync`, under which a balance could be overspent",
+                )
+                .into());
+        }
         if order.amount == 0 || order.amount.unsigned_abs() > MAX_AMOUNT {
             return Err(purchase
                 .invalid(

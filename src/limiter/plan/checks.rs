@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::sizing::SizedLimit;
 use super::{
-    Kind, MatchedDescriptor, MatchedLimit, Planner, Purpose, Reserve, Settle, SizeSource,
+    Kind, MatchedDescriptor, MatchedLimit, Origin, Planner, Purpose, Reserve, Settle, SizeSource,
     is_replaced,
 };
 use crate::algorithm::{Algorithm, Limit, MAX_AMOUNT, MAX_COUNT};
@@ -75,7 +75,15 @@ impl Planner<'_> {
         if self.clients.is_some() {
             self.for_each_limit(rule, matched, descriptor, |sized| {
                 if !is_replaced(sized.limit, &self.replaced) {
-                    checks.limits.extend(self.plan_limit(&target, &sized));
+                    match (self.plan_limit(&target, &sized), &sized.limit.pool) {
+                        (Some(member), Some(pool)) => checks.limits.extend(self.with_pool(
+                            member,
+                            pool,
+                            target.subject,
+                            sized.limit.dry_run,
+                        )),
+                        (limit, _) => checks.limits.extend(limit),
+                    }
                 }
             });
         }
@@ -151,10 +159,18 @@ impl Planner<'_> {
         let has_envoy_key = self.settings.key_format == KeyFormat::Envoy
             && !target.is_extended()
             && limit.limit.window == limit.unit.length();
+        // An operator is shown the store's count, and not what this replica knows of it.
+        let sync = limit
+            .limit
+            .sync
+            .filter(|_| !matches!(self.purpose, Purpose::Usage | Purpose::Inspect));
         let check = Check {
             key: CounterKey::new(target.subject, sized.meter),
             envoy_key: has_envoy_key.then(|| target.entries.envoy_key()).flatten(),
-            limit: limit.limit.clone(),
+            limit: Limit {
+                sync,
+                ..limit.limit.clone()
+            },
             hits: multiplied(hits),
             action,
             role: if is_dry_run || target.is_denied {
@@ -201,7 +217,33 @@ impl Planner<'_> {
             ),
             lockout,
             reporting: reporting.map(Box::new),
+            origin: self.origin(target, limit, &check),
+            pool: None,
             check,
+        })
+    }
+
+    fn origin(&self, target: &Target<'_, '_>, limit: &RuleLimit, check: &Check) -> Option<Origin> {
+        let (settings, window) = (self.settings, limit.limit.window);
+        if !limit.limit.is_carried() || limit.dry_run {
+            return None;
+        }
+        let may_be_of_reference = window == limit.unit.length()
+            && (settings.key_format == KeyFormat::Envoy
+                || (settings.follows_the_reference && window >= Unit::Day.length()));
+        // The reference's key holds the values, so it is not made for a secret one.
+        let has_secret = || {
+            target
+                .descriptor
+                .entries()
+                .any(|(key, _)| self.active.rules.hides(self.domain, key))
+        };
+        let envoy_key = (may_be_of_reference && check.envoy_key.is_none() && !has_secret())
+            .then(|| target.entries.envoy_key())
+            .flatten();
+        (may_be_of_reference || limit.limit.calendar().is_some()).then_some(Origin {
+            subject: target.subject,
+            envoy_key,
         })
     }
 
@@ -228,6 +270,47 @@ impl Planner<'_> {
         }))
     }
 
+    /// The bucket of a pool, and then a member's share of it. Both are on the pool's shard.
+    fn with_pool(
+        &self,
+        mut member: MatchedLimit,
+        name: &Arc<str>,
+        subject: Subject,
+        is_dry_run: bool,
+    ) -> [MatchedLimit; 2] {
+        let (pool, limit) = (
+            Subject::of_pool(self.domain, name),
+            member.check.limit.pool(),
+        );
+        let mut meter = MeterId::of(&limit).companion(Companion::Pool);
+        // Members that are never refused must not drain the pool of those that are.
+        if is_dry_run || member.check.role == Role::Advisory {
+            meter = meter.companion(Companion::DryRun);
+        }
+        member.check.key = CounterKey::new(pool, meter.of_member(subject));
+        let action = if member.check.action == Action::Clear {
+            Action::Take(Charge::Never)
+        } else {
+            member.check.action
+        };
+        let check = Check {
+            key: CounterKey::new(pool, meter),
+            limit,
+            action,
+            retention: Retention::Quota,
+            ..member.check.clone()
+        };
+        [
+            MatchedLimit {
+                kind: Kind::Pool,
+                check,
+                pool: Some(name.clone()),
+                ..member.clone()
+            },
+            member,
+        ]
+    }
+
     /// A descriptor without a limit on calls in flight still has slots, which count its open reservations.
     fn unlimited_slots(&self, target: &Target<'_, '_>) -> MatchedLimit {
         let mut limit = Limit::new(Algorithm::InFlight, 0, target.reservation_timeout());
@@ -251,6 +334,8 @@ impl Planner<'_> {
             account: None,
             lockout: None,
             reporting: None,
+            origin: None,
+            pool: None,
             check: Check {
                 retention: Retention::Vital,
                 ..Check::new(key, limit, action, hits, role)
@@ -318,6 +403,18 @@ impl Planner<'_> {
         let mark = || Reporting::mark(target.subject, target.reservation_timeout());
         match limit.charge {
             Charging::Reported if hits > 0 => Some(Reporting::Stated),
+            // A pool's two checks must stay together, and a limit with `sync` asks the store nothing. So these go by the rule alone.
+            Charging::Unstated
+                if self.api == Api::Envoy
+                    && (limit.pool.is_some() || limit.limit.sync.is_some()) =>
+            {
+                let gets_reports = &self.active.state(target.rule?).gets_reports;
+                if hits == 0 {
+                    gets_reports.store(true, Relaxed);
+                }
+                (hits > 0 && target.descriptor.has_own_cost && gets_reports.load(Relaxed))
+                    .then_some(Reporting::Stated)
+            }
             Charging::Unstated if self.api == Api::Envoy && !limit.is_in_flight() => {
                 let gets_reports = &self.active.state(target.rule?).gets_reports;
                 if hits == 0 {

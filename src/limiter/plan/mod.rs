@@ -110,6 +110,14 @@ pub enum Match {
     Blocked,
 }
 
+/// What names the places where a counter's count may have been.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub subject: Subject,
+    /// The reference's key, if the store may have it.
+    pub envoy_key: Option<bytes::Bytes>,
+}
+
 /// What a counter is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -118,6 +126,8 @@ pub enum Kind {
     DryRun,
     /// The open reservations of a descriptor that has no limit on calls in flight. No client is told of this counter.
     Slots,
+    /// The bucket of a pool. A client is told only of its own share, which comes next.
+    Pool,
 }
 
 /// One limit that a call meets. This value carries the limit from matching to the answer.
@@ -139,6 +149,10 @@ pub struct MatchedLimit {
     pub account: Option<Arc<Account>>,
     pub lockout: Option<Box<LockoutChecks>>,
     pub reporting: Option<Box<Reporting>>,
+    /// It is set if the count may be in another counter, from which it is then carried over.
+    pub origin: Option<Origin>,
+    /// The name of the pool, if this is its bucket.
+    pub pool: Option<Arc<str>>,
 }
 
 impl MatchedLimit {

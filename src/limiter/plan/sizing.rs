@@ -139,7 +139,9 @@ impl Planner<'_> {
                     .map(|entry| descriptor.id_of(settings, entry)),
             )
         };
-        let records = self.records.filter(|_| original.ledger.is_some());
+        let records = self
+            .records
+            .filter(|_| original.ledger.is_some() && original.limit.sync.is_none());
         let credit = records.map_or(0, |records| records.credit(scope, names.clone()));
         if terms.is_empty() && credit == 0 {
             return (Cow::Borrowed(original), source);

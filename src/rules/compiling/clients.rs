@@ -24,12 +24,6 @@ pub fn check(domain: &DomainSpec, envoy_keys: bool, diagnostics: &mut Diagnostic
         .filter_map(|limit| limit.name.as_ref())
         .collect();
     for limit in limits_of(domain) {
-        if envoy_keys && limit.options.ledger.is_some() {
-            diagnostics.warn(limit.at.diagnostic(
-                "with `ledger`, this limit is counted under Headgate's keys, so a count under the reference's is not carried over",
-                "turn `ledger` on at the start of a period",
-            ));
-        }
         if let Some(former) = &limit.options.renamed_from
             && names.contains(former)
         {
@@ -168,7 +162,12 @@ fn named_limits(domain: &DomainSpec) -> AHashMap<Arc<str>, NamedLimit> {
     let mut named = AHashMap::new();
     for limit in limits_of(domain) {
         let (algorithm, is_quota) = (limit.algorithm(), limit.options.ledger.is_some());
-        for name in limit.name.iter().chain(&limit.options.renamed_from) {
+        for name in limit
+            .name
+            .iter()
+            .chain(&limit.options.renamed_from)
+            .chain(&limit.options.pool)
+        {
             let known = named.entry(name.clone()).or_insert(NamedLimit {
                 algorithm,
                 is_quota,

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use crate::algorithm::{
-    Algorithm, Alignment, Calendar, Limit, MAX_IN_FLIGHT, MAX_LOG_LIMIT, MAX_WINDOW, Period,
+    Algorithm, Alignment, Calendar, Limit, MAX_IN_FLIGHT, MAX_LOG_LIMIT, MAX_WINDOW, Membership,
+    Period,
 };
 use crate::rules::diagnosing::problem::Diagnostic;
 use crate::rules::reading::limit::LimitSpec;
+use crate::rules::reading::reader::Counting;
 use crate::rules::{Allowance, Charging, NamedLimit, RuleLimit, Size, Unit};
+use crate::time::Micros;
 
 /// Compiles the limits of one rule, or returns every error in them. `uses_limit_list` says that
 /// they were written under `rate_limits`. What depends on the rule or its domain is left to `tree`.
@@ -53,10 +56,24 @@ fn compile_one(spec: &LimitSpec, uses_limit_list: bool) -> Result<RuleLimit, Dia
     } = *spec;
     let algorithm = spec.algorithm();
     check_fields_of_algorithm(spec)?;
-    let rate = options.max.unwrap_or(rate);
+    let (rate, unit, unit_multiplier) = match spec.pool {
+        Some((pool, _)) => (pool.rate, pool.unit, pool.unit_multiplier),
+        None => (options.max.unwrap_or(rate), unit, options.unit_multiplier),
+    };
     let window = unit
         .length()
-        .saturating_mul(options.unit_multiplier.unwrap_or(1).into());
+        .saturating_mul(unit_multiplier.unwrap_or(1).into());
+    let weight = options.weight.unwrap_or(1);
+    let sync = match options.sync {
+        Some(Counting::Synced(interval)) => Some(interval),
+        Some(Counting::Exact) | None => None,
+    };
+    if let Some(cause) = sync.and_then(|interval| obstacle_to_sync(spec, interval)) {
+        return Err(at.diagnostic(
+            format!("this limit cannot have `sync`, because {cause}"),
+            "remove one of them",
+        ));
+    }
     if window > MAX_WINDOW {
         let years = MAX_WINDOW / Unit::Year.length();
         return Err(at.diagnostic(
@@ -77,8 +94,21 @@ fn compile_one(spec: &LimitSpec, uses_limit_list: bool) -> Result<RuleLimit, Dia
         let message = format!("a sliding log allows at most {MAX_LOG_LIMIT} requests a window");
         return Err(at.diagnostic(message, "use `sliding_window` or `token_bucket`"));
     }
+    if rate > u32::MAX.into() && !uses_limit_list && options.is_empty() {
+        return Err(at.diagnostic(
+            format!(
+                "a limit with only the reference's fields may be at most {}",
+                u32::MAX
+            ),
+            "for a larger one, add `algorithm: fixed_window` or `ledger`",
+        ));
+    }
     let allowance = Allowance {
-        size: Some(Size::Hits(rate)),
+        size: Some(Size::Hits(if algorithm == Algorithm::Share {
+            weight.into()
+        } else {
+            rate
+        })),
         overage: options.overage,
     };
     if let Err(message) = allowance.check(NamedLimit {
@@ -107,7 +137,11 @@ fn compile_one(spec: &LimitSpec, uses_limit_list: bool) -> Result<RuleLimit, Dia
             }
         }
     }
-    let capacity = options.burst.unwrap_or(rate);
+    let capacity = spec
+        .pool
+        .map(|(pool, _)| pool.burst)
+        .or(options.burst)
+        .unwrap_or(rate);
     let counts_allowed_calls =
         options.ledger.is_some() || options.lockout.is_some() || options.aligns_to_first_call;
     let default_charge = if fixed && !uses_limit_list && !counts_allowed_calls {
@@ -120,6 +154,11 @@ fn compile_one(spec: &LimitSpec, uses_limit_list: bool) -> Result<RuleLimit, Dia
         limit: Limit {
             capacity,
             alignment,
+            sync,
+            membership: spec
+                .pool
+                .map(|(_, rank)| Membership { weight, rank })
+                .unwrap_or_default(),
             overage: options.overage.map_or(0, Size::as_overage),
             ..Limit::new(algorithm, rate, window)
         },
@@ -128,7 +167,8 @@ fn compile_one(spec: &LimitSpec, uses_limit_list: bool) -> Result<RuleLimit, Dia
         lockout: options.lockout,
         dry_run: options.dry_run == Some(true),
         unit,
-        unit_multiplier: options.unit_multiplier,
+        unit_multiplier,
+        pool: options.pool.clone(),
         hits_multiplier: options.hits_multiplier.unwrap_or(1),
         charge: options.charge.unwrap_or(default_charge),
     })
@@ -163,6 +203,26 @@ fn check_fields_of_algorithm(spec: &LimitSpec) -> Result<(), Diagnostic> {
             "add `algorithm: in_flight`, or use `requests_per_unit`",
         );
     }
+    if algorithm == Algorithm::Share {
+        let is_set = [
+            ("algorithm", options.algorithm.is_some()),
+            ("burst", options.burst.is_some()),
+            ("unit_multiplier", options.unit_multiplier.is_some()),
+            ("lockout", options.lockout.is_some()),
+            ("charge: always", options.charge == Some(Charging::Always)),
+        ];
+        if let Some((name, _)) = is_set.iter().find(|(_, is_set)| *is_set) {
+            return error(
+                &format!("a member of a pool cannot have `{name}`"),
+                "remove it. The pool's own rate and burst are under `pools`",
+            );
+        }
+    } else if options.weight.is_some() || options.priority.is_some() {
+        return error(
+            "only a member of a pool has `weight` or `priority`",
+            "add `pool`, or remove it",
+        );
+    }
     let is_fixed = algorithm == Algorithm::FixedWindow;
     if options.aligns_to_first_call && (!is_fixed || options.calendar.is_some()) {
         return error(
@@ -183,6 +243,36 @@ fn check_fields_of_algorithm(spec: &LimitSpec) -> Result<(), Diagnostic> {
         );
     }
     Ok(())
+}
+
+/// Why replicas could not decide a limit by themselves, sharing their counts at this interval.
+pub fn obstacle_to_sync(spec: &LimitSpec, interval: Micros) -> Option<&'static str> {
+    let window = spec
+        .unit
+        .length()
+        .saturating_mul(spec.options.unit_multiplier.unwrap_or(1).into());
+    let obstacles = [
+        (
+            spec.algorithm() != Algorithm::FixedWindow,
+            "only the counts of a fixed window can be added up afterwards",
+        ),
+        (
+            spec.options.aligns_to_first_call,
+            "under `align` the replicas would not agree when a window opened",
+        ),
+        (
+            spec.options.lockout.is_some(),
+            "a `lockout` needs an exact count",
+        ),
+        (
+            window < 2 * interval,
+            "its window would be over before the replicas had shared their counts",
+        ),
+    ];
+    obstacles
+        .into_iter()
+        .find(|(is_there, _)| *is_there)
+        .map(|(_, cause)| cause)
 }
 
 fn period(unit: Unit) -> Option<Period> {

@@ -55,6 +55,20 @@ fn conflicting_field(one: &DomainSettings, other: &DomainSettings) -> Option<&'s
     {
         return Some("gate");
     }
+    if one
+        .sync
+        .zip(other.sync)
+        .is_some_and(|(one, other)| one != other)
+    {
+        return Some("sync");
+    }
+    if one
+        .pools
+        .iter()
+        .any(|(name, pool)| other.pools.get(name).is_some_and(|others| others != pool))
+    {
+        return Some("pools");
+    }
     let differs = |(name, sizes)| other.plans.get(name).is_some_and(|others| others != sizes);
     if one.plans.iter().any(differs) {
         return Some("plans");

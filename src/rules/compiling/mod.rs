@@ -5,4 +5,5 @@ mod limit;
 pub mod lint;
 pub mod merge;
 pub mod overlay;
+pub mod shorthand;
 pub mod tree;

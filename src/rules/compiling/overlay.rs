@@ -44,7 +44,7 @@ impl OverlayEntry {
         let fields = Fields::read(node, Section::OverlayEntry, diagnostics)?;
         let settings = DomainSettings::read(&fields, diagnostics);
         if !settings.is_empty() && fields.text("path").is_some() {
-            let message = "`on_store_failure`, `gate`, `plans` and the lists of keys apply to a whole domain, not to a `path`";
+            let message = "`on_store_failure`, `gate`, `plans`, `pools`, `sync` and the lists of keys apply to a whole domain, not to a `path`";
             diagnostics.error(
                 fields
                     .location("path")

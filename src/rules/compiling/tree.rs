@@ -31,11 +31,11 @@ pub fn compile(
     let mut compiler = Compiler {
         set: RuleSet {
             calendar_months,
+            envoy_keys,
             ..RuleSet::default()
         },
         regexes: AHashMap::new(),
         regex_bytes: 0,
-        envoy_keys,
         clients: ClientSettings::default(),
         diagnostics,
     };
@@ -84,7 +84,6 @@ struct Compiler<'r, 'a> {
     set: RuleSet,
     regexes: AHashMap<Box<str>, Regex>,
     regex_bytes: usize,
-    envoy_keys: bool,
     /// The settings of the domain that is being compiled.
     clients: ClientSettings,
     diagnostics: &'r mut Diagnostics<'a>,
@@ -259,7 +258,7 @@ impl Compiler<'_, '_> {
             .unwrap_or(DEFAULT_RESERVATION_TIMEOUT);
         // The reference's keys hold the start of the period, so their periods cannot run on.
         let has_billing_days =
-            !self.clients.client_keys.is_empty() && (extended || !self.envoy_keys);
+            !self.clients.client_keys.is_empty() && (extended || !self.set.envoy_keys);
         for limit in &mut limits {
             if self.set.calendar_months {
                 limit.follow_calendar_months();

@@ -16,6 +16,12 @@ pub struct RuleSet {
     pub most_patterns: usize,
     /// A fixed window of one month follows the calendar, also in an override.
     pub calendar_months: bool,
+    /// The reference's kind of rule is counted under the reference's keys.
+    pub envoy_keys: bool,
+    /// A digest of the documents that these rules came from, by which replicas can be compared.
+    pub digest: String,
+    /// The first few places that use something which the reference lacks.
+    pub beyond_reference: Vec<String>,
     /// The files that were left out of this set.
     pub held_back: HeldBack,
     /// The settings for a domain that has no rules. They have the secret keys of all the others.

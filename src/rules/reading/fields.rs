@@ -1,6 +1,6 @@
 //! Every field of rule files and overlays. The reader, its suggestions and the JSON Schema follow this table.
 
-use crate::algorithm::{Algorithm, MAX_AMOUNT};
+use crate::algorithm::{Algorithm, MAX_AMOUNT, MAX_WEIGHT};
 use crate::policy::FailurePolicy;
 use crate::rules::Unit;
 
@@ -12,6 +12,7 @@ pub enum Section {
     Limit,
     Replaced,
     Ledger,
+    Pool,
     Gate,
     GateEntry,
     Overlay,
@@ -41,6 +42,7 @@ impl Section {
             Self::Limit => "a limit",
             Self::Replaced => "an item of `replaces`",
             Self::Ledger => "`ledger`",
+            Self::Pool => "a pool",
             Self::Gate => "`gate`",
             Self::GateEntry => "a gate entry",
             Self::Overlay => "an overlay file",
@@ -67,6 +69,8 @@ pub enum FieldType {
     FreeMapping,
     /// A mapping from plans' names to mappings from limits' names to sizes.
     Plans,
+    /// A mapping from names to sections.
+    Named(Section),
     One(Section),
     List(Section),
     ListOfLists(Section),
@@ -162,6 +166,15 @@ static FIELDS: &[Field] = {
         optional("ledger", LIMITS, One(Ledger), "Keep each client's count under its name, for /v1/ledger."),
         optional("overage", LIMITS, Amount, "The hits that a quota allows beyond its size and the client's credit. 0 if absent."),
         optional("renamed_from", LIMITS, Text, "The limit's earlier name, whose ledger, sizes, grants and credit it takes over."),
+        optional("pool", LIMITS, Text, "Instead of a rate: each value of the rule is a member of this pool."),
+        optional("weight", LIMITS, Count(1, MAX_WEIGHT), "A member's share of its pool, beside the others. 1 if absent."),
+        optional("priority", LIMITS, Choice(|| vec!["high", "normal", "low"]), "A lower priority gets only what the higher ones leave of the pool."),
+        optional("pools", &[File, OverlayEntry], Named(Pool), "Rates that their members share fairly, by name."),
+        required("requests_per_unit", &[Pool], Count(1, MAX_32_BITS), "The hits that all members together get in a window."),
+        required("unit", &[Pool], UNITS, "The window."),
+        optional("unit_multiplier", &[Pool], Count(1, MAX_32_BITS), "The window is this many units."),
+        optional("burst", &[Pool], Count(1, MAX_32_BITS), "The most that the pool holds. Two seconds' worth if absent."),
+        optional("sync", &[File, OverlayEntry, Limit, OverlayLimit], Text, "Each replica decides a fixed window by itself, and shares its count this often, such as 100ms. Or exact."),
         optional("keep", &[Ledger], Count(0, 60), "How many earlier periods to keep. 1 if absent."),
         optional("log_at", &[Ledger], CountList(1, 1000), "The percentages of the size at which a client's count is logged."),
         optional("reservation_timeout", &[Rule, OverlayEntry], Text, "When a reservation ends if it is not settled. 5m if absent."),

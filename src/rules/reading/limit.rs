@@ -8,7 +8,8 @@ use crate::algorithm::Algorithm;
 use crate::rules::diagnosing::problem::{Diagnostic, Diagnostics, Location};
 use crate::rules::diagnosing::suggest;
 use crate::rules::reading::fields::Section;
-use crate::rules::reading::reader::{Fields, amount};
+use crate::rules::reading::pools::{PoolSpec, Priority};
+use crate::rules::reading::reader::{Counting, Fields, amount};
 use crate::rules::{Charging, Size, Unit};
 use crate::time::Micros;
 
@@ -31,6 +32,10 @@ pub struct LimitOptions {
     pub ledger: Option<LedgerSpec>,
     pub overage: Option<Size>,
     pub renamed_from: Option<Arc<str>>,
+    pub pool: Option<Arc<str>>,
+    pub weight: Option<u16>,
+    pub priority: Option<Priority>,
+    pub sync: Option<Counting>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -66,6 +71,10 @@ impl LimitOptions {
         let lockout = diagnostics.ok_or_report(fields.duration("lockout"));
         Some(Self {
             ledger: LedgerSpec::read(fields, diagnostics),
+            pool: fields.text("pool").map(Arc::from),
+            weight: fields.count("weight"),
+            priority: diagnostics.ok_or_report(fields.choice("priority", &Priority::ALL))?,
+            sync: diagnostics.ok_or_report(fields.sync())?,
             overage: fields.node("overage").and_then(amount),
             renamed_from: fields.text("renamed_from").map(Arc::from),
             calendar: diagnostics.ok_or_report(calendar.transpose())?,
@@ -99,6 +108,10 @@ impl LimitOptions {
             lockout: self.lockout.or(base.lockout),
             dry_run: self.dry_run.or(base.dry_run),
             overage: self.overage.or(base.overage),
+            pool: self.pool.clone().or_else(|| base.pool.clone()),
+            weight: self.weight.or(base.weight),
+            priority: self.priority.or(base.priority),
+            sync: self.sync.or(base.sync),
             renamed_from: self
                 .renamed_from
                 .clone()
@@ -130,6 +143,8 @@ pub struct LimitSpec {
     pub rate: u64,
     pub unit: Unit,
     pub options: LimitOptions,
+    /// The pool that `options` names, and how many of its priorities are above this one. `shorthand` fills it in.
+    pub pool: Option<(PoolSpec, u8)>,
 }
 
 impl LimitSpec {
@@ -145,6 +160,25 @@ impl LimitSpec {
             .filter(|options| options.algorithm == Some(Algorithm::InFlight))
         {
             return diagnostics.ok_or_report(Self::of_calls_in_flight(fields, options));
+        }
+        if fields.node("pool").is_some() {
+            for name in ["requests_per_unit", "unit"]
+                .into_iter()
+                .filter(|name| fields.node(name).is_some())
+            {
+                diagnostics.error(fields.location(name).diagnostic(
+                    format!("a member of a pool has no `{name}`"),
+                    "set it under `pools`, or list a second limit under `rate_limits`",
+                ));
+            }
+            return Some(Self {
+                at: fields.at,
+                name: fields.text("name").map(Arc::from),
+                rate: 1,
+                unit: Unit::Second,
+                options: options?,
+                pool: None,
+            });
         }
         let Some(unit) = unit else {
             let fix = "add one, such as `unit: minute`, or `unlimited: true`";
@@ -166,6 +200,7 @@ impl LimitSpec {
             rate: rate.unwrap_or(0),
             unit,
             options: options?,
+            pool: None,
         })
     }
 
@@ -190,11 +225,16 @@ impl LimitSpec {
             rate,
             unit: Unit::Second,
             options,
+            pool: None,
         })
     }
 
     pub fn algorithm(&self) -> Algorithm {
-        self.options.algorithm.unwrap_or_default()
+        if self.options.pool.is_some() {
+            Algorithm::Share
+        } else {
+            self.options.algorithm.unwrap_or_default()
+        }
     }
 
     /// A sliding window rounds its estimate up, which can cost a steady client one call of each window.
@@ -206,7 +246,11 @@ impl LimitSpec {
 
     /// Returns whether the capacity is above zero but below the cost of one hit.
     pub fn is_smaller_than_one_hit(&self) -> bool {
-        let capacity = self.options.burst.unwrap_or(self.rate);
+        let capacity = self
+            .pool
+            .map(|(pool, _)| pool.burst)
+            .or(self.options.burst)
+            .unwrap_or(self.rate);
         let hit_cost = self.options.hits_multiplier.unwrap_or(1);
         capacity > 0 && capacity < hit_cost.into()
     }

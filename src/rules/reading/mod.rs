@@ -3,6 +3,7 @@
 pub mod fields;
 pub mod limit;
 pub mod plans;
+pub mod pools;
 pub mod reader;
 pub mod scalar;
 pub mod schema;

@@ -118,6 +118,37 @@ impl<'n> Fields<'n> {
 
     /// Reads a length of time such as `90s` or `1h 30m`.
     pub fn duration(&self, name: &str) -> Result<Option<Micros>, Diagnostic> {
+        self.duration_within(
+            name,
+            SECOND..=MAX_WINDOW,
+            "one second to 50 years",
+            "write a number with its unit, such as 30s, 5m, 1h or 7d",
+        )
+    }
+
+    pub fn sync(&self) -> Result<Option<Counting>, Diagnostic> {
+        if self
+            .text("sync")
+            .is_some_and(|text| text.eq_ignore_ascii_case("exact"))
+        {
+            return Ok(Some(Counting::Exact));
+        }
+        let interval = self.duration_within(
+            "sync",
+            SECOND / 100..=10 * SECOND,
+            "10ms to 10s",
+            "write one such as 100ms, or `exact`",
+        )?;
+        Ok(interval.map(Counting::Synced))
+    }
+
+    fn duration_within(
+        &self,
+        name: &str,
+        range: std::ops::RangeInclusive<Micros>,
+        in_words: &str,
+        fix: &str,
+    ) -> Result<Option<Micros>, Diagnostic> {
         let Some(text) = self.text(name) else {
             return Ok(None);
         };
@@ -128,10 +159,10 @@ impl<'n> Fields<'n> {
             .ok()
             .and_then(|duration| Micros::try_from(duration.as_micros()).ok())
         {
-            Some(micros) if (SECOND..=MAX_WINDOW).contains(&micros) => Ok(Some(micros)),
+            Some(micros) if range.contains(&micros) => Ok(Some(micros)),
             _ => Err(self.location(name).diagnostic(
-                format!("`{name}` must be a time from one second to 50 years, not `{text}`"),
-                "write a number with its unit, such as 30s, 5m, 1h or 7d",
+                format!("`{name}` must be a time from {in_words}, not `{text}`"),
+                fix,
             )),
         }
     }
@@ -205,7 +236,7 @@ fn check_type(field: &Field, at: Location, value: &YamlNode) -> Result<(), Diagn
         (FieldType::Text | FieldType::Choice(_), NodeContent::Scalar(..))
         | (FieldType::Flag, NodeContent::Scalar(_, ScalarValue::Flag(_)))
         | (
-            FieldType::FreeMapping | FieldType::Plans | FieldType::One(_),
+            FieldType::FreeMapping | FieldType::Plans | FieldType::Named(_) | FieldType::One(_),
             NodeContent::Mapping(_),
         )
         | (FieldType::List(_) | FieldType::ListOfLists(_), NodeContent::List(_)) => return Ok(()),
@@ -251,9 +282,10 @@ fn check_type(field: &Field, at: Location, value: &YamlNode) -> Result<(), Diagn
         (FieldType::One(Section::Limit), NodeContent::List(_)) => {
             ("a mapping".into(), "for a list, use `rate_limits`".into())
         }
-        (FieldType::FreeMapping | FieldType::Plans | FieldType::One(_), _) => {
-            ("a mapping".into(), "indent its fields below it".into())
-        }
+        (
+            FieldType::FreeMapping | FieldType::Plans | FieldType::Named(_) | FieldType::One(_),
+            _,
+        ) => ("a mapping".into(), "indent its fields below it".into()),
         (FieldType::List(_) | FieldType::ListOfLists(_), _) => {
             ("a list".into(), "start each item with `- `".into())
         }
@@ -315,4 +347,11 @@ pub fn describe(node: &YamlNode) -> String {
         NodeContent::Scalar(text, ScalarValue::Flag(_)) => format!("`{text}`"),
         NodeContent::Scalar(text, _) => format!("the text \"{text}\""),
     }
+}
+
+/// What `sync` says.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Counting {
+    Exact,
+    Synced(Micros),
 }

@@ -67,6 +67,9 @@ fn property(field: &Field, definitions: &mut Map<String, Value>) -> Value {
             let plan = json!({"type": ["object", "null"], "properties": {"renamed_from": {"type": "string"}}, "additionalProperties": size});
             vec![json!({"type": "object", "additionalProperties": plan})]
         }
+        FieldType::Named(section) => {
+            vec![json!({"type": "object", "additionalProperties": reference(section, definitions)})]
+        }
         FieldType::Amount => vec![amount()],
         FieldType::FreeMapping => vec![json!({"type": "object"})],
         FieldType::One(section) => vec![reference(section, definitions)],

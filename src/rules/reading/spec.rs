@@ -11,7 +11,8 @@ use crate::rules::matching::networks;
 use crate::rules::reading::fields::Section;
 use crate::rules::reading::limit::{self, LimitSpec};
 use crate::rules::reading::plans::{self, PlanSpecs};
-use crate::rules::reading::reader::Fields;
+use crate::rules::reading::pools::{self, PoolSpecs};
+use crate::rules::reading::reader::{Counting, Fields};
 use crate::rules::reading::scalar::ScalarValue;
 use crate::rules::reading::yaml::{NodeContent, YamlNode};
 use crate::rules::{Gate, GateEntry, GateSource, Selector};
@@ -36,6 +37,8 @@ pub struct DomainSettings {
     pub client_keys: Vec<Box<str>>,
     pub secret_keys: Vec<Box<str>>,
     pub plans: PlanSpecs,
+    pub pools: PoolSpecs,
+    pub sync: Option<Counting>,
 }
 
 /// A rule as it was written, with its children.
@@ -63,6 +66,28 @@ pub struct RuleSpec {
 }
 
 impl DomainSpec {
+    /// The places that use a field which the reference lacks.
+    pub fn beyond_reference(&self) -> impl Iterator<Item = Location> {
+        let is_beyond = |rule: &&RuleSpec| {
+            matches!(rule.selector, Selector::Cidr(_) | Selector::Regex(_))
+                || rule.uses_limit_list
+                || rule.deny
+                || rule.fold
+                || rule.ipv6_prefix.is_some()
+                || rule.reservation_timeout.is_some()
+                || rule.limits.iter().any(|limit| !limit.options.is_empty())
+        };
+        let rules = self
+            .rules
+            .iter()
+            .flat_map(RuleSpec::with_descendants)
+            .filter(is_beyond)
+            .map(|rule| rule.at);
+        (!self.settings.is_empty())
+            .then_some(self.at)
+            .into_iter()
+            .chain(rules)
+    }
     pub fn read(node: &YamlNode, diagnostics: &mut Diagnostics) -> Option<Self> {
         let fields = Fields::read(node, Section::File, diagnostics)?;
         let settings = DomainSettings::read(&fields, diagnostics);
@@ -87,6 +112,11 @@ impl DomainSettings {
         };
         Self {
             client_keys: keys("client_keys"),
+            pools: fields
+                .node("pools")
+                .map(|node| pools::read(node, diagnostics))
+                .unwrap_or_default(),
+            sync: diagnostics.ok_or_report(fields.sync()).flatten(),
             secret_keys: keys("secret_keys"),
             plans: fields
                 .node("plans")
@@ -107,6 +137,8 @@ impl DomainSettings {
             && self.client_keys.is_empty()
             && self.secret_keys.is_empty()
             && self.plans.is_empty()
+            && self.pools.is_empty()
+            && self.sync.is_none()
     }
 
     /// Replaces each setting that `other` has. Keys and plans are added to those that are there.
@@ -116,6 +148,8 @@ impl DomainSettings {
         self.client_keys.extend(other.client_keys);
         self.secret_keys.extend(other.secret_keys);
         self.plans.extend(other.plans);
+        self.pools.extend(other.pools);
+        self.sync = other.sync.or(self.sync);
     }
 }
 

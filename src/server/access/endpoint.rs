@@ -40,6 +40,9 @@ const ROUTES: &[(&str, Requirement)] = &[
     ("/v1/clients/credit", VerbOrAdminToken(Manage)),
     ("/v1/clients/erase", VerbOrAdminToken(Manage)),
     ("/v1/events", VerbOrAdminToken(Read)),
+    ("/v1/backup", VerbOrAdminToken(Read)),
+    ("/v1/restore", VerbOrAdminToken(Manage)),
+    ("/v1/outline", VerbOrAdminToken(Read)),
     ("/metrics", Needs(Read)),
     ("/healthcheck", Open),
     ("/livez", Open),
@@ -78,12 +81,15 @@ impl Endpoint {
             | Method::GetClient
             | Method::ListClients
             | Method::Ledger
+            | Method::Backup
+            | Method::Outline
             | Method::Events => VerbOrAdminToken(Read),
             Method::Reset
             | Method::SetClients
             | Method::DeleteClient
             | Method::Grant
             | Method::Credit
+            | Method::Restore
             | Method::Erase => VerbOrAdminToken(Manage),
         };
         Self {

@@ -88,3 +88,16 @@ scoped_by_domain!(
     v1::CreditRequest,
     v1::EventsRequest
 );
+
+/// Only a caller with every domain has the one named `*`.
+macro_rules! scoped_by_every_domain {
+    ($($request:ty),*) => {$(
+        impl Scoped for $request {
+            fn domain(&self) -> &[u8] {
+                b"*"
+            }
+        }
+    )*};
+}
+
+scoped_by_every_domain!(v1::BackupRequest, v1::RestoreRequest, v1::OutlineRequest);

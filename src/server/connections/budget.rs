@@ -145,10 +145,12 @@ impl Permit {
     pub fn into_answer(mut self, answer: impl AsRef<[u8]> + Send + 'static) -> Result<Bytes, Busy> {
         let bytes = BYTES_PER_CALL + answer.as_ref().len();
         let large = &self.link.budget.large;
-        // An answer that is larger than its request, such as a scrape, may overdraw the pool by half.
+        // An answer that is larger than its request, such as a scrape, may overdraw the pool by half. A small pool can
+        // be overdrawn already, by one request of the largest size.
         if is_large(bytes)
             && bytes > self.bytes
-            && large.held.load(Relaxed) > large.size + large.size / 2
+            && large.held.load(Relaxed)
+                > large.size.max(call_bytes(crate::server::body::MAX_BODY, 0)) + large.size / 2
         {
             self.link.budget.turned_away.inc();
             return Err(Busy::LargeCalls);

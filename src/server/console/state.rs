@@ -39,11 +39,24 @@ pub fn of(app: &App, permission: &Permission, filter: &str) -> Value {
             "shadowed": metrics.shadowed.get(),
             "failed": metrics.failed.get(),
         },
+        "pools": active.map(|active| pools(app, permission, active)).unwrap_or_default(),
         "rule_count": listing.count,
         "rules": listing.rows,
         "refused_clients": active.map(|active| refused_clients(app, permission, &active.rules)).unwrap_or_default(),
         "misses": active.map(|active| misses(app, permission, &active.rules)).unwrap_or_default(),
     })
+}
+
+fn pools(app: &App, permission: &Permission, active: &ActiveRules) -> Vec<Value> {
+    let mut pools: Vec<_> = active
+        .pool_levels(app.limiter.store.now())
+        .filter(|(domain, ..)| permission.covers(domain.as_bytes()))
+        .collect();
+    pools.sort_by_key(|&(domain, name, _)| (domain, name));
+    pools
+        .into_iter()
+        .map(|(domain, name, level)| json!({"domain": domain, "name": name, "level": level}))
+        .collect()
 }
 
 fn store(app: &App, active: Option<&ActiveRules>) -> Value {

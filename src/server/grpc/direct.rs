@@ -12,7 +12,7 @@ use crate::server::access::{Permission, Scoped};
 use crate::server::app::App;
 use crate::server::trace::Trace;
 use crate::server::v1::Presented;
-use crate::server::{clients, v1, why};
+use crate::server::{backup, clients, v1, why};
 use crate::wire::headgate::v1::{RenewRequest, SettleRequest};
 
 pub async fn answer(
@@ -76,6 +76,15 @@ pub async fn answer(
         }
         Method::Events => {
             frame(&clients::events(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::Backup => {
+            frame(&backup::backup(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::Restore => {
+            frame(&backup::restore(app, permission, decode(app, permission, message)?).await?)
+        }
+        Method::Outline => {
+            frame(&backup::outline(app, permission, decode(app, permission, message)?).await?)
         }
         Method::Ledger => {
             frame(&clients::ledger(app, permission, decode(app, permission, message)?).await?)

@@ -80,6 +80,11 @@ pub fn count_entries(message: &[u8], field: u32) -> Result<usize, TooMany> {
     at_most(MAX_ENTRIES, embedded_messages(message, field)).ok_or(TooMany::Entries)
 }
 
+/// As [`count_objects`], for a step of a restore.
+pub fn count_lines(message: &[u8]) -> Result<usize, TooMany> {
+    at_most(MAX_DESCRIPTORS, embedded_messages(message, 1)).ok_or(TooMany::Descriptors)
+}
+
 /// As [`count_objects`], for a request to set clients.
 pub fn count_clients(message: &[u8]) -> Result<usize, TooMany> {
     const SIZES: u32 = 5;

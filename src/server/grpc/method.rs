@@ -1,6 +1,6 @@
 //! The gRPC methods that Headgate frames itself.
 
-use super::framing::{TooMany, count_clients, count_entries, count_objects};
+use super::framing::{TooMany, count_clients, count_entries, count_lines, count_objects};
 
 /// Room for the longest reservation, and a cost for each of its descriptors.
 const MAX_SETTLE_BYTES: usize = 128 << 10;
@@ -23,10 +23,13 @@ pub enum Method {
     Credit,
     Erase,
     Events,
+    Backup,
+    Restore,
+    Outline,
 }
 
 impl Method {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 19] = [
         Self::ShouldRateLimit,
         Self::Check,
         Self::Usage,
@@ -43,6 +46,9 @@ impl Method {
         Self::Credit,
         Self::Erase,
         Self::Events,
+        Self::Backup,
+        Self::Restore,
+        Self::Outline,
     ];
 
     pub fn from_path(path: &str) -> Option<Self> {
@@ -70,6 +76,9 @@ impl Method {
             Self::Credit => "headgate.v1.Clients/Credit",
             Self::Erase => "headgate.v1.Clients/Erase",
             Self::Events => "headgate.v1.Clients/Events",
+            Self::Backup => "headgate.v1.Clients/Backup",
+            Self::Restore => "headgate.v1.Clients/Restore",
+            Self::Outline => "headgate.v1.Clients/Outline",
         }
     }
 
@@ -90,7 +99,10 @@ impl Method {
             | Self::DeleteClient
             | Self::ListClients
             | Self::Erase
+            | Self::Backup
+            | Self::Outline
             | Self::Events => Ok(0),
+            Self::Restore => count_lines(message),
         }
     }
 
@@ -98,7 +110,13 @@ impl Method {
     pub fn is_listing(self) -> bool {
         matches!(
             self,
-            Self::ListClients | Self::Ledger | Self::Erase | Self::Events
+            Self::ListClients
+                | Self::Ledger
+                | Self::Erase
+                | Self::Events
+                | Self::Backup
+                | Self::Restore
+                | Self::Outline
         )
     }
 

@@ -1,6 +1,7 @@
 //! The HTTP port: its connections and its routes.
 
 mod api;
+mod backup;
 mod body;
 mod clients;
 mod connection;
@@ -51,6 +52,9 @@ pub fn public(app: Arc<App>, certificates: Option<Arc<Certificates>>) -> Service
         ("/v1/clients/credit", post(clients::credit)),
         ("/v1/clients/erase", post(clients::erase)),
         ("/v1/events", post(clients::events)),
+        ("/v1/backup", post(backup::backup)),
+        ("/v1/restore", post(backup::restore)),
+        ("/v1/outline", post(backup::outline)),
     ];
     for (path, handler) in json_routes {
         routes = routes.route(path, handler.route_layer(with_body.clone()));

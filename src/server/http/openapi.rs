@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
-use super::{api, clients, gate};
+use super::{api, backup, clients, gate};
 use crate::server::access::{Endpoint, GATE_TOKEN, Requirement};
 
 #[derive(OpenApi)]
@@ -26,6 +26,9 @@ use crate::server::access::{Endpoint, GATE_TOKEN, Requirement};
         clients::credit,
         clients::erase,
         clients::events,
+        backup::backup,
+        backup::restore,
+        backup::outline,
         gate::ask
     )
 )]

@@ -26,17 +26,29 @@ pub fn name(path: &Path) -> String {
     }
 }
 
-/// Loads a file, a folder, or standard input for `-`. The error for bad rules is a [`Problems`].
-pub fn load(path: &Path, options: &Options) -> anyhow::Result<Loaded> {
-    let is_piped = path == "-";
-    let paths = RulePaths {
-        rules: (!is_piped).then(|| path.into()),
+/// Loads files, folders, and standard input for `-`, as one set of rules. The error for bad rules is a [`Problems`].
+pub fn load(paths: &[impl AsRef<Path>], options: &Options) -> anyhow::Result<Loaded> {
+    let mut files = RulePaths {
+        rules: None,
         overlay: options.overlay.clone(),
-    };
-    let mut files = paths.read()?;
-    if is_piped {
-        files.rules = [read_standard_input(path)?].into();
     }
+    .read()?;
+    let mut documents = Vec::new();
+    for path in paths.iter().map(AsRef::as_ref) {
+        if path == "-" {
+            documents.push(read_standard_input(path)?);
+        } else {
+            documents.extend_from_slice(
+                &RulePaths {
+                    rules: Some(path.into()),
+                    overlay: None,
+                }
+                .read()?
+                .rules,
+            );
+        }
+    }
+    files.rules = documents.into();
     let overlay = files.overlay.as_ref();
     let Some((contents, mut warnings)) = unpack(&files.rules)? else {
         return Ok(RuleSet::load(&files.rules, overlay, options.load)?);

@@ -3,6 +3,8 @@
 mod eviction;
 mod packed;
 mod priority;
+#[cfg(feature = "sqlite")]
+mod saving;
 mod shard;
 mod tables;
 
@@ -270,6 +272,15 @@ impl Counters for Arc<Memory> {
 
     fn swap(&self, swap: Swap, checks: Vec<Check>) -> Answer<'_, Swapped> {
         Box::pin(ready(Ok(self.swap_value(&swap, &checks))))
+    }
+
+    fn peek(&self, checks: Vec<Check>) -> Answer<'_, u64> {
+        Box::pin(ready(Ok(self
+            .count(&checks)
+            .iter()
+            .map(|reading| reading.before)
+            .max()
+            .unwrap_or(0))))
     }
 
     fn health(&self) -> Health {

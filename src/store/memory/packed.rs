@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::priority::Priority;
 use crate::algorithm::{
-    Algorithm, Counter, FixedWindow, Limit, SlidingLog, SlidingWindow, TokenBucket,
+    Algorithm, Counter, FixedWindow, Limit, Share, SlidingLog, SlidingWindow, TokenBucket,
 };
 use crate::store::{Retention, Swap};
 use crate::time::{Micros, SECOND};
@@ -55,6 +55,10 @@ impl PackedCounter {
             retention
         };
         let priority = Priority::of(counter.meter().used(limit, now), limit, retention);
+        Some(Self::of_counter(counter, expires, priority))
+    }
+
+    pub fn of_counter(counter: Counter, expires: u32, priority: Priority) -> Self {
         let (time, count, third) = match counter {
             Counter::FixedWindow(FixedWindow {
                 end,
@@ -72,27 +76,28 @@ impl PackedCounter {
                 spent,
                 progress,
             }) => (at, spent, progress),
+            Counter::Share(Share { at, recent_use, .. }) => (at, recent_use, 0),
             Counter::SlidingLog(ref log) if let Some((at, hits)) = log.only_entry() => {
                 (at, hits, 0)
             }
             counter => {
-                return Some(Self::Boxed {
+                return Self::Boxed {
                     expires,
                     priority,
                     counter: Some(Box::new(counter)),
-                });
+                };
             }
         };
         let low = [
             (time << 11) | (third & 0x7ff),
             (count << 24) | ((third >> 11) & 0xff_ffff),
         ];
-        Some(Self::Numbers {
+        Self::Numbers {
             expires,
             priority,
             high: (third >> 35) as u16,
             low,
-        })
+        }
     }
 
     pub fn of_value(swap: &Swap) -> Self {
@@ -142,6 +147,7 @@ impl PackedCounter {
             Algorithm::SlidingLog => {
                 Counter::SlidingLog(Box::new(SlidingLog::of_one_entry(time, count)))
             }
+            Algorithm::Share => Counter::Share(Share::new(time, count)),
             Algorithm::InFlight => Counter::unspent(algorithm),
         }
     }
@@ -202,7 +208,7 @@ impl PackedCounter {
         }
     }
 
-    fn expiry_and_priority(&mut self) -> (&mut u32, &mut Priority) {
+    pub fn expiry_and_priority(&mut self) -> (&mut u32, &mut Priority) {
         let (Self::Numbers {
             expires, priority, ..
         }

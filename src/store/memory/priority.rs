@@ -5,7 +5,7 @@ use crate::store::Retention;
 
 /// How much it matters to keep a counter. The lowest are evicted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Priority(u8);
+pub struct Priority(pub(super) u8);
 
 /// The ranges of [`Priority`], from the lowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

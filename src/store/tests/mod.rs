@@ -7,6 +7,7 @@ mod format;
 mod hang_ups;
 mod overload;
 mod parts;
+mod regions;
 mod remembered;
 pub mod servers;
 mod twins;

@@ -33,6 +33,10 @@ impl Backend for Partitioned {
         Partition::Tag(key.tag())
     }
 
+    async fn peek(&self, checks: Vec<Check>) -> Result<u64, Failure> {
+        self.memory.peek(checks).await
+    }
+
     fn report_health(&self, _: &mut Health) {}
 
     fn is_one_partition(&self) -> bool {

@@ -281,6 +281,69 @@ async fn credit_overage_and_slots_are_counted_alike() {
 }
 
 #[tokio::test]
+async fn pools_and_sums_are_counted_alike() {
+    for program in [VALKEY, REDIS, STRICT] {
+        let (lua, rust) = (Rig::with_backend(program).await, Rig::memory());
+        for seed in 0..30 {
+            let mut story = Story::new(seed);
+            let window = story.counters[0].limit.window;
+            let pool = story.sized(limit(Algorithm::TokenBucket, 0, window));
+            let sums = hit(
+                &format!("{seed}/sums"),
+                limit(Algorithm::FixedWindow, 9, window),
+            );
+            for step in 0..60 {
+                story.move_clock();
+                let mut calls = Vec::new();
+                for _ in 0..story.pick(&[1, 2, 6]) {
+                    let (member, taken_at) = (
+                        story.random.u8(..3),
+                        story.past[story.past.len().saturating_sub(3)],
+                    );
+                    let membership = crate::algorithm::Membership {
+                        weight: [1, 3, 1000][usize::from(member)],
+                        rank: member,
+                    };
+                    let share = hit(
+                        &format!("{seed}/{member}"),
+                        Limit {
+                            algorithm: Algorithm::Share,
+                            membership,
+                            ..pool.clone()
+                        },
+                    );
+                    let take = Action::Take(Charge::IfAllowed);
+                    let action = story.pick(&[
+                        take,
+                        take,
+                        take,
+                        take,
+                        Action::Take(Charge::Always),
+                        Action::Refund,
+                        Action::Undo { taken_at },
+                    ]);
+                    let hits = story.random.u64(..=pool.capacity / 5 + 1);
+                    calls.push(
+                        [hit(&seed.to_string(), pool.clone()), share]
+                            .map(|check| check.to(action).times(hits))
+                            .into(),
+                    );
+                    calls.push(vec![sums.to(Action::Add { taken_at })]);
+                }
+                compare(
+                    &lua,
+                    &rust,
+                    &calls,
+                    story.now,
+                    &format!("seed {seed}, step {step}"),
+                )
+                .await;
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn long_logs_are_searched_and_trimmed_alike() {
     let (lua, rust, mut random) = (
         Rig::with_backend(VALKEY).await,

@@ -7,23 +7,24 @@ use bytes::{BufMut, Bytes, BytesMut};
 
 use super::job::{Job, Keys};
 use super::script::Script;
-use crate::algorithm::{Alignment, Limit};
+use crate::algorithm::{Algorithm, Alignment, Limit};
 use crate::store::{Action, Charge, Check, Role, Swap};
 use crate::time::Micros;
 
 /// The meters, in the order of their numbers from 1. Those are the numbers of the algorithms.
-const METERS: [&str; 6] = [
+const METERS: [&str; 7] = [
     include_str!("lua/fixed_window.lua"),
     include_str!("lua/sliding_window.lua"),
     include_str!("lua/sliding_log.lua"),
     include_str!("lua/token_bucket.lua"),
     include_str!("lua/reference_window.lua"),
     include_str!("lua/slots.lua"),
+    include_str!("lua/share.lua"),
 ];
 /// The number of the meter for a fixed window that is stored as the reference stores it.
 const REFERENCE_WINDOW: u8 = 5;
 const CHECK_BYTES: usize = 17;
-const SWAP: u8 = 11;
+const SWAP: u8 = 12;
 
 /// What the script is told of its store.
 #[derive(Clone, Copy)]
@@ -122,6 +123,17 @@ impl<'a> Limits<'a> {
 fn encode_limit(limit: &Limit, reference_end: Option<Micros>, now: Micros, header: &mut BytesMut) {
     let (alignment, change, times) = match (reference_end, &limit.alignment) {
         (Some(end), _) => (0, 0, [end - now, 0, 0, 0, 0]),
+        _ if limit.algorithm == Algorithm::Share => (
+            0,
+            0,
+            [
+                limit.membership.weight.into(),
+                limit.depth(),
+                limit.refill_time(),
+                0,
+                0,
+            ],
+        ),
         (None, Alignment::Epoch) => (0, 0, [0; 5]),
         (None, Alignment::FirstCall) => (1, 0, [0; 5]),
         // Lua has no time zones, so it gets the boundaries of the periods around the replica's time.
@@ -170,6 +182,7 @@ fn encode_check(check: &Check, input: &mut BytesMut) {
             credit_spent,
         } => (9, &[*from_credit, *credit_spent]),
         Action::ReturnCredit => (10, &[]),
+        Action::Add { taken_at } => (11, &[*taken_at]),
     };
     input.put_u8(action);
     input.put_u16_le(match check.role {

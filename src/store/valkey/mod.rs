@@ -34,7 +34,7 @@ mod sentinel;
 
 mod topology;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -43,12 +43,14 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 pub use self::address::{Address, Endpoint, Layout, Login, LoginFile};
 pub use self::capabilities::{Capabilities, Reach, TimeSource};
-use self::connection::Dialer;
-use self::control::ControlConnections;
+use self::connection::{Dialer, into_bytes};
+use self::control::{ControlConnections, WhenSplit};
 use self::discovery::Discovery;
 pub use self::inspection::{Inspection, inspect};
 use self::job::{Job, JobError, Redirect, Route};
+use self::keys::KeyWriter;
 use self::primary::Primary;
+use self::script::Script;
 
 use self::topology::Topology;
 use super::backend::{Backend, Partition, Timing, Unanswered};
@@ -233,6 +235,35 @@ impl Backend for Valkey {
             Ok(primaries) => health.primaries.extend(primaries),
             Err(failure) => health.error = Some(failure.to_string()),
         }
+    }
+
+    /// It goes apart from the calls' batches, which a key outside the ACL would fail.
+    async fn peek(&self, checks: Vec<Check>) -> Result<u64, Failure> {
+        static READ: LazyLock<Script> = LazyLock::new(|| {
+            Script::new("return redis.call('MGET', (table.unpack or unpack)(KEYS))")
+        });
+        let (now, mut writer) = (
+            self.context.clock.now(),
+            KeyWriter::new(&self.context.settings.key_prefix, checks.len()),
+        );
+        let keys = checks.iter().map(|check| writer.key(check, now)).collect();
+        let values = self
+            .run_on_primary(&READ, keys, [], WhenSplit::Wait)
+            .await?
+            .into_array();
+        let used = |(check, value): (&Check, _)| {
+            Some(
+                replay::open(&into_bytes(value), check, now, now)?
+                    .meter()
+                    .used(&check.limit, now),
+            )
+        };
+        Ok(checks
+            .iter()
+            .zip(values)
+            .filter_map(used)
+            .max()
+            .unwrap_or(0))
     }
 
     fn is_one_partition(&self) -> bool {

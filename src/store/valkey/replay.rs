@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 
 use super::job::{Job, Keys};
 use crate::algorithm::{
-    Algorithm, Counter, FixedWindow, MAX_COUNT, SlidingWindow, Slots, TokenBucket,
+    Algorithm, Counter, FixedWindow, MAX_COUNT, Share, SlidingWindow, Slots, TokenBucket,
 };
 use crate::store::check::Outcome;
 use crate::store::evaluate::evaluate_among;
@@ -199,7 +199,12 @@ fn as_on_the_references_key(check: &Check) -> Check {
 }
 
 /// The counter that `stored` holds, at the store's time `now`. Each meter in `lua/` describes its form.
-fn open(mut stored: &[u8], check: &Check, replicas_time: Micros, now: Micros) -> Option<Counter> {
+pub fn open(
+    mut stored: &[u8],
+    check: &Check,
+    replicas_time: Micros,
+    now: Micros,
+) -> Option<Counter> {
     if check.envoy_key.is_some() {
         let count = if stored.is_empty() {
             0.0
@@ -235,6 +240,7 @@ fn open(mut stored: &[u8], check: &Check, replicas_time: Micros, now: Micros) ->
             spent: next(5),
             progress: next(7),
         }),
+        Algorithm::Share => Counter::Share(Share::new(next(7), next(5))),
         Algorithm::SlidingLog => Counter::unspent(Algorithm::FixedWindow),
         Algorithm::InFlight => {
             let (mut slots, _taken) = (Box::<Slots>::default(), next(3));

@@ -46,6 +46,14 @@ fn verb_of(name: &str) -> &'static str {
         "headgate.v1.Clients/Set" | "headgate.v1.Clients/Delete" | "headgate.v1.Clients/Grant" => {
             "manage"
         }
+        "/v1/events" | "/v1/backup" | "/v1/outline" => "read",
+        "headgate.v1.Clients/Events"
+        | "headgate.v1.Clients/Backup"
+        | "headgate.v1.Clients/Outline" => "read",
+        "/v1/clients/credit" | "/v1/clients/erase" | "/v1/restore" => "manage",
+        "headgate.v1.Clients/Credit"
+        | "headgate.v1.Clients/Erase"
+        | "headgate.v1.Clients/Restore" => "manage",
         _ => panic!("{name} is neither guarded by a known verb nor listed as open"),
     }
 }

@@ -66,9 +66,14 @@ async fn records_reach_every_replica_and_the_ledger_sums_them(store: &Store) {
             row["entries"],
             row["used"],
             row["size"],
-            ledger["incomplete"]
+            ledger["gaps"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|gap| &gap["cause"])
+                .collect::<Vec<_>>()
         ]),
-        json!([[{"key": "tenant", "value": "acme"}], 105, 105, false])
+        json!([[{"key": "tenant", "value": "acme"}], 105, 105, ["began"]])
     );
 
     set(
@@ -308,7 +313,8 @@ async fn a_secret_value_is_never_stored_logged_or_shown() {
         &["reset", "--json", "shop", &descriptor],
     ] {
         let (code, output) = server.command(command).await;
-        assert_eq!(code, 0, "{output}");
+        // A ledger that began in this period says so.
+        assert_eq!(code, i32::from(command[0] == "ledger"), "{output}");
         shown += &output;
     }
     for path in ["/api/state", "/api/fleet", "/stats"] {
@@ -358,7 +364,10 @@ async fn the_documented_acl_is_enough_for_records_ledgers_reservations_and_the_h
             &["ledger", "shop", "calls"][..],
             &["client", "delete", "shop", "tenant=acme"],
         ] {
-            assert_eq!(server.command(command).await.0, 0);
+            assert_eq!(
+                server.command(command).await.0,
+                i32::from(command[0] == "ledger")
+            );
         }
         let fleet = crate::support::calls::get(&server.debug_url("/api/fleet"))
             .await

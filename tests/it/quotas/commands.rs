@@ -107,6 +107,19 @@ async fn an_import_with_one_bad_line_changes_nothing() {
     );
 }
 
+/// The listing of a ledger that began in this period, without the line that says so.
+async fn first_period(server: &Headgate, command: &str) -> String {
+    let (code, output) = server
+        .command(&command.split(' ').collect::<Vec<_>>())
+        .await;
+    let (listing, gap) = output.split_once("The ledger may lack some calls").unwrap();
+    assert!(
+        code == 1 && gap.ends_with("it had not begun yet.\n"),
+        "{output}"
+    );
+    listing.to_owned()
+}
+
 #[tokio::test]
 async fn a_clients_value_stays_text_in_a_spreadsheet() {
     let server = server().start().await;
@@ -117,7 +130,7 @@ async fn a_clients_value_stays_text_in_a_spreadsheet() {
             .ask("shop", &[&format!("tenant={value}")])
             .await;
     }
-    let csv = run(&server, "ledger shop calls --csv").await;
+    let csv = first_period(&server, "ledger shop calls --csv").await;
     let mut clients: Vec<_> = csv
         .lines()
         .skip(1)
@@ -133,7 +146,7 @@ async fn a_clients_value_stays_text_in_a_spreadsheet() {
         ]
     );
     let ledger: Value =
-        serde_json::from_str(&run(&server, "ledger shop calls --json").await).unwrap();
+        serde_json::from_str(&first_period(&server, "ledger shop calls --json").await).unwrap();
     assert_eq!(
         (
             ledger["rows"].as_array().unwrap().len(),

@@ -99,9 +99,10 @@ async fn relay(mut client: TcpStream, switches: Arc<Switches>) -> io::Result<()>
         if read? == 0 {
             return Ok(());
         }
-        script_sent |= request.windows(4).any(|bytes| bytes == b"hg1:");
-        // A script that ran answers with a string, and one that did not with an error.
-        if reply.starts_with(b"$")
+        let has = |text: &[u8]| request.windows(text.len()).any(|bytes| bytes == text);
+        script_sent |= has(b"hg1:") && !has(b"}t1:");
+        // A script that ran answers with a list, and one that did not with an error.
+        if reply.starts_with(b"*")
             && std::mem::take(&mut script_sent)
             && switches.cut.swap(false, SeqCst)
         {

@@ -12,6 +12,8 @@ macro_rules! on_every_store {
             }
 
             #[tokio::test]
+            async fn sqlite() { super::$name(Some(crate::limiter::tests::quotas::SQLITE)).await; }
+            #[tokio::test]
             async fn valkey() {
                 super::$name(Some(VALKEY)).await;
             }
@@ -25,8 +27,10 @@ macro_rules! on_every_store {
 }
 
 mod budgets;
+mod edits;
 mod format;
 mod ledger;
+mod migration;
 mod records;
 mod reports;
 mod reservations;
@@ -38,12 +42,14 @@ use crate::store::{SharedSettings, valkey};
 use crate::time::{parse_time, show_time};
 use crate::workers::Workers;
 
+const SQLITE: &str = "sqlite";
 const MINUTE: Micros = 60 * SECOND;
 const HOUR: Micros = 60 * MINUTE;
 
 struct Quotas {
     rig: Rig,
     server: Option<Server>,
+    _folder: tempfile::TempDir,
 }
 
 impl Quotas {
@@ -51,7 +57,7 @@ impl Quotas {
     async fn new(program: Option<&str>, rules: &str) -> Self {
         let (time, metrics) = (SimulatedTime::default(), Arc::new(Metrics::default()));
         time.set(parse_time("2060-06-01T00:00:00Z").unwrap());
-        let mut server = None;
+        let (mut server, folder) = (None, tempfile::TempDir::new().unwrap());
         let store = match program {
             None => Store::in_memory(
                 Capacity::default(),
@@ -59,6 +65,19 @@ impl Quotas {
                 metrics.clone(),
                 Tasks::on(tokio::runtime::Handle::current()),
             ),
+            Some(SQLITE) => {
+                let path = folder.path().join("headgate.db");
+                let (store, file) = Store::with_file(
+                    path,
+                    Capacity::default(),
+                    time.clock(),
+                    metrics.clone(),
+                    Tasks::on(tokio::runtime::Handle::current()),
+                )
+                .unwrap();
+                file.open().unwrap();
+                store
+            }
             Some(program) => {
                 let url = server.insert(Server::start_with(program, &[]).await).url();
                 let main = valkey::Settings::from(url.parse::<valkey::Address>().unwrap());
@@ -89,6 +108,7 @@ impl Quotas {
                 time,
             },
             server,
+            _folder: folder,
         };
         quotas.install(rules).await;
         // The ledgers began in an earlier period, so they have no gap.

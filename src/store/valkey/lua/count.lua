@@ -3,7 +3,7 @@
 -- once, and written once, after all else. counting.rs works out the answers from what was stored before.
 --
 -- Input  each check: its key, its limit, and the checks left in its call (2 bytes each); action (byte); role
---        (2 bytes); hits (double). An undo goes on with the take's time, and a raise with its two figures of credit.
+--        (2 bytes); hits (double). An undo or an add goes on with the take's time, and a raise with its two figures of credit.
 --        A swap comes first in its call. Its hits are when its value expires, and the expected and the new value follow
 -- Reply  each key's value as it was; the time (double); each unusable key's position (2 bytes) and why (byte); the
 --        logs' readings; and the store's error, if it was too full to write anything
@@ -51,6 +51,11 @@ local function project(checks, index)
     end
   end
   local ceiling = (l.credit > 0 or c.credit_spent) and l.meter.ceiling(c, l) or l.ceiling
+  local pool
+  if l.meter.share_ceiling then
+    pool = index > 1 and checks[index - 1].limit.meter == meters[4] and checks[index - 1]
+    ceiling = l.meter.share_ceiling(c, l, pool and pool.wanted - pool.hits or 0)
+  end
   local wanted = used + hits
   local over = action <= NEVER and wanted > ceiling
   if action <= STOP_INCREMENT or action <= NEVER and not over then
@@ -58,6 +63,7 @@ local function project(checks, index)
   elseif action == REFUND then
     used = math.max(used - hits, c.floor or 0)
   end
+  if pool and over then pool.over = true end
   check.start, check.wanted, check.projected = c.used, wanted, used
   check.over, check.over_at_start = over, over and c.used + hits > ceiling
   return over
@@ -72,6 +78,8 @@ local function correct(check, c, l)
     return
   elseif action == UNDO then
     meter.undo(c, l, hits, check.taken_at)
+  elseif action == ADD then
+    meter.add(c, l, hits, check.taken_at)
   elseif action == REFUND then
     meter.refund(c, l, hits)
   elseif action == RETURN_CREDIT then
@@ -132,7 +140,7 @@ while position <= input_length do
       start = 0, wanted = 0, projected = 0, over = false, over_at_start = false,
     }
     checks[count], check.counter, check.limit, check.action, check.role, check.hits = check, c, l, action, role, hits
-    if action == UNDO then
+    if action == UNDO or action == ADD then
       check.taken_at, position = unpack_bytes('<d', input, position)
     elseif action == RAISE then
       check.from_credit, check.credit_spent, position = unpack_bytes('<dd', input, position)

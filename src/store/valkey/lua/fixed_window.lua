@@ -80,9 +80,16 @@ do
     c.used = saturating_sub(c.used, hits)
   end
 
+  local function holds(c, l, time)
+    return time >= window_start(l, c.ends) and (l.alignment ~= EPOCH or time < c.ends)
+  end
+
   function meter.undo(c, l, hits, taken_at)
-    local is_same_window = taken_at >= window_start(l, c.ends) and (l.alignment ~= EPOCH or taken_at < c.ends)
-    if is_same_window then meter.refund(c, l, hits) end
+    if holds(c, l, taken_at) then meter.refund(c, l, hits) end
+  end
+
+  function meter.add(c, l, hits, taken_at)
+    if holds(c, l, taken_at) then meter.take(c, l, hits) end
   end
 
   function meter.clear(c, l)

@@ -1,0 +1,486 @@
+//! Decides the limits that have `sync` on this replica, and shares their counts with the store afterwards.
+//!
+//! Such a counter in this replica's memory is the last count that the store gave, plus what has been allowed here since.
+//! At each interval the difference goes to the store, whose answer is the new count.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use ahash::AHashMap;
+use futures_util::future::{BoxFuture, join_all};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::check::Outcome;
+use super::fallback::Fallback;
+use super::memory::Memory;
+use super::undo::Undos;
+use super::{
+    Action, Answer, Cause, Charge, Check, CounterKey, Counters, Failure, Health, Reading, Readings,
+    Swap, Swapped, refuses,
+};
+use crate::clock::Clock;
+use crate::policy::FailurePolicy;
+use crate::tasks::Tasks;
+use crate::telemetry::Throttle;
+use crate::time::{Micros, SECOND};
+
+const TICK: Duration = Duration::from_millis(10);
+/// A tally takes about as much memory as four counters, so the tallies take a quarter of what the counters may.
+const COUNTERS_PER_TALLY: usize = 16;
+/// The counter of a client that is spent is read this often, to learn of a reset or a refund.
+const SPENT_INTERVAL: Micros = SECOND;
+/// A tick sends at most this many sums, and reads at most this many counters of spent clients.
+const MAX_SUMS_A_TICK: usize = 2000;
+const MAX_SPENT_A_TICK: usize = 20;
+
+pub struct Synced {
+    store: Box<dyn Counters>,
+    local: Arc<Memory>,
+    /// A local counter is changed only under this lock, so that it always agrees with its tally.
+    tallies: Mutex<Tallies>,
+    /// The store has failed, and has not answered since. Only a read is sent, since a sum's reply could be lost.
+    is_away: AtomicBool,
+    is_ticking: AtomicBool,
+    clock: Clock,
+    tasks: Tasks,
+    warnings: Throttle,
+}
+
+#[derive(Default)]
+struct Tallies {
+    by_key: AHashMap<CounterKey, Tally>,
+    /// The tallies that have been used since they were sent, and those of spent clients, by when each is due.
+    due: std::collections::BTreeSet<(Micros, CounterKey)>,
+    spent: std::collections::VecDeque<(Micros, CounterKey)>,
+    exchanges: u64,
+}
+
+/// What this replica has allowed on one counter, in the window that it is in.
+struct Tally {
+    check: Check,
+    window_end: Micros,
+    /// The time of its last change.
+    at: Micros,
+    allowed: i64,
+    /// The part of `allowed` that has been sent.
+    sent: i64,
+    is_due: bool,
+    is_watched: bool,
+    /// The last call was refused, or left no room for another like it.
+    is_spent: bool,
+    in_flight: u32,
+    /// The number of the last exchange whose answer was taken in. An earlier one has an older count.
+    answered: u64,
+}
+
+/// A sum on its way to the store.
+struct Exchange {
+    number: u64,
+    check: Check,
+    sum: i64,
+    window_end: Micros,
+    allowed: i64,
+}
+
+impl Synced {
+    pub fn new(
+        store: Box<dyn Counters>,
+        local: Arc<Memory>,
+        clock: Clock,
+        tasks: Tasks,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            store,
+            local,
+            tallies: Mutex::default(),
+            is_away: false.into(),
+            is_ticking: false.into(),
+            clock,
+            tasks,
+            warnings: Throttle::new(Duration::from_secs(10)),
+        })
+    }
+
+    fn count_here(self: &Arc<Self>, checks: &[impl AsRef<Check>]) -> Readings {
+        if !self.is_ticking.load(Relaxed) && !self.is_ticking.swap(true, Relaxed) {
+            let synced = Arc::downgrade(self);
+            self.tasks.keep_running(async move {
+                while let ((), Some(synced)) = (tokio::time::sleep(TICK).await, synced.upgrade()) {
+                    drop(synced.tasks.finish(None, synced.exchange_due()));
+                }
+            });
+        }
+        let mut tallies = self.tallies.lock();
+        let readings = self.local.count(checks);
+        for (check, reading) in checks.iter().zip(&readings) {
+            if !tallies.note(
+                check.as_ref(),
+                reading,
+                self.local.max_counters() / COUNTERS_PER_TALLY + 1,
+            ) && self.warnings.admit().is_some()
+            {
+                tracing::warn!(
+                    "too many clients have counts to share, so some are counted only on this replica. Raise --max-memory"
+                );
+            }
+        }
+        readings
+    }
+
+    /// Sends the sums that are due. The result takes in the answers.
+    pub(super) fn exchange_due(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        self.exchange(self.clock.now())
+    }
+
+    fn exchange(self: &Arc<Self>, due_by: Micros) -> impl Future<Output = ()> + use<> {
+        let is_away = self.is_away.load(Relaxed);
+        let exchanges = self
+            .tallies
+            .lock()
+            .take_due(due_by, self.clock.now(), is_away);
+        let synced = self.clone();
+        async move {
+            join_all(exchanges.iter().map(async |exchange| {
+                let answer = synced
+                    .store
+                    .apply(&[&exchange.check], FailurePolicy::Error, None)
+                    .await;
+                synced.is_away.store(answer.is_err(), Relaxed);
+                synced.take_in(exchange, answer.map(|readings| readings[0]));
+            }))
+            .await;
+        }
+    }
+
+    fn take_in(&self, exchange: &Exchange, answer: Result<Reading, Failure>) {
+        let (key, now, mut tallies) = (exchange.check.key, self.clock.now(), self.tallies.lock());
+        let Some(tally) = tallies.by_key.get_mut(&key) else {
+            return;
+        };
+        tally.in_flight -= 1;
+        match answer {
+            _ if tally.window_end != exchange.window_end => {}
+            Ok(reading)
+                if reading.at + reading.reset == tally.window_end
+                    && now < tally.window_end
+                    && exchange.number > tally.answered =>
+            {
+                let count = reading
+                    .after
+                    .saturating_add_signed(tally.allowed - exchange.allowed);
+                let limit = crate::algorithm::Limit {
+                    pinned_end: Some(tally.window_end),
+                    ..tally.check.limit.clone()
+                };
+                let counter = Check {
+                    limit,
+                    ..tally.check.clone()
+                };
+                let set = [
+                    counter.then(Action::Clear, 0),
+                    counter.then(Action::Take(Charge::Always), count),
+                    counter.then(Action::Take(Charge::Never), counter.hits),
+                ];
+                (tally.is_spent, tally.answered) =
+                    (self.local.count(&set)[2].over, exchange.number);
+            }
+            // The store certainly did not add this sum.
+            Err(Failure {
+                cause: Cause::Overloaded | Cause::Rejected,
+                ..
+            }) => tally.sent -= exchange.sum,
+            Ok(_) | Err(_) => {}
+        }
+        tallies.schedule(key, now);
+    }
+
+    /// A call that has exact limits too takes from each kind by itself, and then gives back what it does not owe.
+    async fn apply_mixed(
+        self: &Arc<Self>,
+        checks: Vec<Check>,
+        policy: FailurePolicy,
+        deadline: Option<Instant>,
+    ) -> Result<Readings, Failure> {
+        let on_its_own = |check: &Check| Check {
+            role: check.role.on_its_own(),
+            ..check.clone()
+        };
+        let (here, mut there): (Vec<_>, Vec<_>) = checks.iter().map(on_its_own).partition(is_local);
+        let of_here = self.count_here(&here);
+        let taken = Taken {
+            synced: self,
+            undos: Undos::abandon(&here, &of_here.iter().copied().map(Ok).collect()).in_store,
+        };
+        if refuses(
+            here.iter()
+                .map(|check| check.role)
+                .zip(of_here.iter().map(|reading| reading.over)),
+        ) {
+            for check in there
+                .iter_mut()
+                .filter(|check| check.charges_only_allowed_calls())
+            {
+                check.action = Action::Take(Charge::Never);
+            }
+        }
+        let of_there = self
+            .store
+            .apply(&there.iter().collect::<Vec<_>>(), policy, deadline)
+            .await?;
+        taken.keep();
+        let mut readings = interleave(&checks, of_here, of_there);
+        let outcome = Outcome::of(&checks, &readings);
+        let (here, there): (Vec<_>, Vec<_>) = Undos::for_outcome(&checks, &mut readings, outcome)
+            .in_store
+            .into_iter()
+            .partition(is_local);
+        self.count_here(&here);
+        if !there.is_empty() {
+            self.store
+                .apply(
+                    &there.iter().collect::<Vec<_>>(),
+                    FailurePolicy::Allow,
+                    deadline,
+                )
+                .await?;
+        }
+        Ok(readings)
+    }
+}
+
+/// Local takes, which are given back if their call fails or is dropped.
+struct Taken<'a> {
+    synced: &'a Arc<Synced>,
+    undos: Vec<Check>,
+}
+
+impl Taken<'_> {
+    fn keep(mut self) {
+        self.undos.clear();
+    }
+}
+
+impl Drop for Taken<'_> {
+    fn drop(&mut self) {
+        self.synced.count_here(&self.undos);
+    }
+}
+
+impl Tallies {
+    /// Returns whether there was room for a tally.
+    fn note(&mut self, check: &Check, reading: &Reading, max_tallies: usize) -> bool {
+        if self.by_key.len() >= max_tallies && !self.by_key.contains_key(&check.key) {
+            return false;
+        }
+        let window_end = reading.at + reading.reset;
+        let tally = self.by_key.entry(check.key).or_insert_with(|| Tally {
+            check: check.clone(),
+            window_end,
+            at: 0,
+            allowed: 0,
+            sent: 0,
+            is_due: false,
+            is_watched: false,
+            is_spent: false,
+            in_flight: 0,
+            answered: 0,
+        });
+        // A window that has only been given another end keeps its sum.
+        if window_end != tally.window_end && reading.before == 0 {
+            (tally.allowed, tally.sent) = (0, 0);
+        }
+        if tally.check.limit != check.limit {
+            tally.check = check.clone();
+        }
+        tally.allowed += reading.after as i64 - reading.before as i64;
+        (tally.window_end, tally.at, tally.is_spent, tally.check.hits) =
+            (window_end, reading.at, reading.wait > 0, check.hits);
+        if !std::mem::replace(&mut tally.is_due, true) {
+            self.due.insert((next_turn(check, reading.at), check.key));
+        }
+        true
+    }
+
+    /// After an exchange, a tally is sent again, or watched, or dropped.
+    fn schedule(&mut self, key: CounterKey, now: Micros) {
+        let Some(tally) = self.by_key.get_mut(&key).filter(|tally| !tally.is_due) else {
+            return;
+        };
+        let is_running = now < tally.window_end;
+        if is_running && tally.allowed != tally.sent {
+            tally.is_due = true;
+            self.due.insert((next_turn(&tally.check, now), key));
+        } else if is_running && tally.is_spent && !tally.is_watched {
+            tally.is_watched = true;
+            self.spent.push_back((now + SPENT_INTERVAL, key));
+        } else if tally.in_flight == 0 && !tally.is_watched {
+            self.by_key.remove(&key);
+        }
+    }
+
+    fn take_due(&mut self, due_by: Micros, now: Micros, is_away: bool) -> Vec<Exchange> {
+        let mut keys = Vec::new();
+        if is_away {
+            // One read at a time finds out whether the store is back.
+            let first = self
+                .due
+                .first()
+                .map(|(_, key)| key)
+                .or(self.spent.front().map(|(_, key)| key));
+            keys.extend(first.filter(|key| {
+                self.by_key
+                    .get(key)
+                    .is_some_and(|tally| tally.in_flight == 0)
+            }));
+        } else {
+            while keys.len() < MAX_SPENT_A_TICK
+                && let Some((_, key)) = self.spent.pop_front_if(|(due, _)| *due <= now)
+            {
+                self.by_key
+                    .entry(key)
+                    .and_modify(|tally| tally.is_watched = false);
+                keys.push(key);
+            }
+            while keys.len() < MAX_SUMS_A_TICK
+                && let Some(&(due, key)) = self.due.first()
+                && due <= due_by
+            {
+                self.due.pop_first();
+                self.by_key
+                    .entry(key)
+                    .and_modify(|tally| tally.is_due = false);
+                keys.push(key);
+            }
+        }
+        let exchange = |key| {
+            let tally = self.by_key.get_mut(&key)?;
+            let sum = if is_away {
+                0
+            } else {
+                tally.allowed - tally.sent
+            };
+            let taken_at = tally.at;
+            let action = match sum {
+                0 => Action::Take(Charge::Never),
+                1.. => Action::Add { taken_at },
+                _ => Action::Undo { taken_at },
+            };
+            (tally.sent, tally.in_flight, self.exchanges) =
+                (tally.sent + sum, tally.in_flight + 1, self.exchanges + 1);
+            let check = tally
+                .check
+                .then(action, sum.unsigned_abs().min(crate::algorithm::MAX_COUNT));
+            Some(Exchange {
+                number: self.exchanges,
+                check,
+                sum,
+                window_end: tally.window_end,
+                allowed: tally.sent,
+            })
+        };
+        keys.into_iter().filter_map(exchange).collect()
+    }
+}
+
+/// All the counters with one interval go together, so that they share a batch.
+fn next_turn(check: &Check, now: Micros) -> Micros {
+    (now + 1).next_multiple_of(check.limit.sync.unwrap_or(SECOND))
+}
+
+/// What is not a call's own doing, such as a reset, goes to the store at once.
+fn is_local(check: &Check) -> bool {
+    check.limit.sync.is_some()
+        && matches!(
+            check.action,
+            Action::Take(_) | Action::Refund | Action::Undo { .. }
+        )
+}
+
+/// Puts the readings of the local checks and of the others back into the order of `checks`.
+fn interleave(checks: &[Check], here: Readings, there: Readings) -> Readings {
+    let (mut here, mut there) = (here.into_iter(), there.into_iter());
+    checks
+        .iter()
+        .filter_map(|check| {
+            if is_local(check) {
+                here.next()
+            } else {
+                there.next()
+            }
+        })
+        .collect()
+}
+
+impl Counters for Arc<Synced> {
+    fn apply(
+        &self,
+        checks: &[&Check],
+        policy: FailurePolicy,
+        deadline: Option<Instant>,
+    ) -> Answer<'_, Readings> {
+        for check in checks
+            .iter()
+            .filter(|check| check.limit.sync.is_some() && check.action == Action::Clear)
+        {
+            let mut tallies = self.tallies.lock();
+            self.local.count(&[check]);
+            let exchanges = tallies.exchanges;
+            tallies
+                .by_key
+                .entry(check.key)
+                .and_modify(|tally| (tally.sent, tally.answered) = (tally.allowed, exchanges));
+        }
+        match checks.iter().filter(|check| is_local(check)).count() {
+            0 => self.store.apply(checks, policy, deadline),
+            local if local == checks.len() => {
+                Box::pin(std::future::ready(Ok(self.count_here(checks))))
+            }
+            _ => Box::pin(self.apply_mixed(
+                checks.iter().copied().cloned().collect(),
+                policy,
+                deadline,
+            )),
+        }
+    }
+
+    fn swap(&self, swap: Swap, checks: Vec<Check>) -> Answer<'_, Swapped> {
+        if !checks.iter().any(is_local) {
+            return self.store.swap(swap, checks);
+        }
+        Box::pin(async move {
+            let (here, there): (Vec<_>, Vec<_>) = checks.iter().cloned().partition(is_local);
+            Ok(match self.store.swap(swap, there).await? {
+                Swapped::Done(of_there) => {
+                    Swapped::Done(interleave(&checks, self.count_here(&here), of_there))
+                }
+                conflict => conflict,
+            })
+        })
+    }
+
+    fn peek(&self, checks: Vec<Check>) -> Answer<'_, u64> {
+        self.store.peek(checks)
+    }
+
+    fn flush(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            while !self.tallies.lock().due.is_empty() && !self.is_away.load(Relaxed) {
+                self.exchange(Micros::MAX).await;
+            }
+        })
+    }
+
+    fn health(&self) -> Health {
+        self.store.health()
+    }
+
+    fn sweep(&self) {
+        self.store.sweep();
+    }
+
+    fn fallback(&self) -> Option<&Fallback> {
+        self.store.fallback()
+    }
+}
