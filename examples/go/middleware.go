@@ -16,10 +16,11 @@ type RateLimit struct {
 	Server   string // Headgate's address, such as http://127.0.0.1:8080.
 	Token    string // The caller's token, if Headgate asks for one.
 	Domain   string
-	Entries  func(*http.Request) []Entry // The descriptor for a request.
-	FailOpen bool                        // While Headgate is down, true serves without a limit and false answers 503.
-	Estimate uint32                      // The cost that is reserved before the handler runs.
-	Deadline time.Duration               // The longest wait for each call to Headgate.
+	Entries  func(*http.Request) []Entry      // The descriptor for a request.
+	Also     func(*http.Request) []Descriptor // Any more descriptors, which are checked in the same call.
+	FailOpen bool                             // While Headgate is down, true serves without a limit and false answers 503.
+	Estimate uint32                           // The cost that is reserved before the handler runs.
+	Deadline time.Duration                    // The longest wait for each call to Headgate.
 }
 
 // Entry is one step of a descriptor, such as tenant=acme.
@@ -27,6 +28,15 @@ type Entry struct {
 	Key   string `json:"key"`
 	Value string `json:"value"`
 }
+
+// Descriptor is one path down the rules.
+type Descriptor struct {
+	Entries []Entry `json:"entries"`
+	Cost    *uint32 `json:"cost,omitempty"` // Without one, it is charged the estimate and then the true cost.
+}
+
+// Fixed makes a descriptor's own cost, which SetCost does not change.
+func Fixed(cost uint32) *uint32 { return &cost }
 
 type answer struct {
 	Allowed     *bool  `json:"allowed"`
@@ -62,7 +72,10 @@ func (l RateLimit) Wrap(next http.Handler) http.Handler {
 
 // reserve adds the limit's headers, and returns the status for the client and any reservation.
 func (l RateLimit) reserve(r *http.Request, headers http.Header) (int, string) {
-	descriptors := []map[string]any{{"entries": l.Entries(r)}}
+	descriptors := []Descriptor{{Entries: l.Entries(r)}}
+	if l.Also != nil {
+		descriptors = append(descriptors, l.Also(r)...)
+	}
 	request := map[string]any{"domain": l.Domain, "descriptors": descriptors, "cost": l.Estimate, "reserve": true}
 	var body answer
 	reply, err := l.post("/v1/check", request, &body)

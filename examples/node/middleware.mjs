@@ -10,9 +10,16 @@ import { finished } from "node:stream/promises";
  * @property {string} [token] The caller's token, if Headgate asks for one.
  * @property {string} domain
  * @property {(request: IncomingMessage) => Record<string, string>} entries The descriptor for a request.
+ * @property {(request: IncomingMessage) => Descriptor[]} [also] More descriptors, which are checked in the same call.
  * @property {boolean} failOpen While Headgate is down, true serves requests without a limit and false answers 503.
  * @property {number} [estimate] The cost that is reserved before the handler runs.
  * @property {number} [deadlineMs] The longest wait for each call to Headgate.
+ */
+
+/**
+ * @typedef {object} Descriptor
+ * @property {Record<string, string>} entries
+ * @property {number} [cost] A fixed cost. Without one, it is charged the estimate and then the true cost.
  */
 
 /** @typedef {{cost?: number}} Usage If the handler sets no cost, the estimate stands. */
@@ -49,10 +56,10 @@ export function rateLimit(options, handler) {
  */
 async function reserve(options, request) {
   const { domain, estimate: cost = 1 } = options;
-  const entries = Object.entries(options.entries(request)).map(([key, value]) => ({ key, value }));
+  const descriptors = [{ entries: options.entries(request) }, ...(options.also?.(request) ?? [])].map(encode);
   let reply, answer;
   try {
-    reply = await post(options, "/v1/check", { domain, descriptors: [{ entries }], cost, reserve: true });
+    reply = await post(options, "/v1/check", { domain, descriptors, cost, reserve: true });
     answer = /** @type {{allowed?: boolean, reservation?: string, message: string}} */ (await reply.json());
     if (reply.status >= 500) throw new Error(answer.message);
   } catch (error) {
@@ -66,6 +73,11 @@ async function reserve(options, request) {
   }
   const headers = [...reply.headers].filter(([name]) => name === "retry-after" || name.startsWith("x-ratelimit-"));
   return { status: reply.status, headers, reservation: answer.reservation };
+}
+
+/** @param {Descriptor} descriptor */
+function encode({ entries, cost }) {
+  return { entries: Object.entries(entries).map(([key, value]) => ({ key, value })), cost };
 }
 
 /**

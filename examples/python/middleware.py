@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,17 @@ class Usage:
 
 
 @dataclass
+class Descriptor:
+    entries: dict[str, str]
+    # A fixed cost. Without one, it is charged the estimate and then the true cost.
+    cost: int | None = None
+
+    def encode(self) -> dict[str, object]:
+        entries = [{"key": key, "value": value} for key, value in self.entries.items()]
+        return {"entries": entries, "cost": self.cost}
+
+
+@dataclass
 class RateLimit:
     app: Callable[[Scope, Receive, Send], Awaitable[None]]
     # Give it Headgate's base_url, and any token or certificate.
@@ -38,6 +49,8 @@ class RateLimit:
     estimate: int = 1
     # The longest wait for each call to Headgate, in seconds.
     deadline: float = 0.25
+    # More descriptors, which are checked in the same call.
+    also: Callable[[Scope], Iterable[Descriptor]] = lambda _: ()
     _settling: set[asyncio.Task[None]] = field(default_factory=set, init=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,8 +79,8 @@ class RateLimit:
 
     async def _reserve(self, scope: Scope) -> tuple[int, Headers, str | None]:
         """Returns the status and headers for the client, and the reservation if there is one."""
-        entries = [{"key": key, "value": value} for key, value in self.entries(scope).items()]
-        request = {"domain": self.domain, "descriptors": [{"entries": entries}]}
+        descriptors = [Descriptor(self.entries(scope)), *self.also(scope)]
+        request = {"domain": self.domain, "descriptors": [each.encode() for each in descriptors]}
         try:
             reply = await self._post("/v1/check", request | {"cost": self.estimate, "reserve": True})
             answer = reply.json()
