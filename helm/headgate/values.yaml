@@ -1,7 +1,7 @@
 # Secrets are given by name only: the chart creates none.
 
 image:
-  # Where you pushed the image built from the Dockerfile.
+  # A released chart names its own image here. From a checkout, say where you pushed the one that you built.
   repository: headgate
   # Empty means the chart's appVersion.
   tag: ""
@@ -30,7 +30,7 @@ teamRulesConfigMaps: []
 overlay: []
 
 store:
-  # Such as valkey://host:6379 or valkey-cluster://a:6379,b:6379. Empty means the Valkey below, or else memory.
+  # Such as valkey://host:6379 or valkey-cluster://a:6379,b:6379. Empty means the volume or the Valkey below, or else memory.
   # It must not hold a password. Rules with `client_keys` or `ledger` are refused on memory.
   url: ""
   passwordSecret: {name: "", key: password}
@@ -41,6 +41,18 @@ store:
     secret: ""
     # Also present that Secret's tls.crt and tls.key.
     clientCertificate: false
+
+# One pod and no Valkey. It keeps records, ledgers and long windows' counts in an SQLite file on a volume.
+# Nothing answers while that pod is replaced.
+persistence:
+  enabled: false
+  size: 2Gi
+  # Empty means the cluster's default. SQLite needs a disk, and not a network file system.
+  storageClass: ""
+  # This keeps a second pod off the volume. Use ReadWriteOnce if the storage class has no CSI driver.
+  accessMode: ReadWriteOncePod
+  # A PersistentVolumeClaim of your own, instead of the chart's.
+  existingClaim: ""
 
 # One Valkey, with no replica. A network policy lets only Headgate reach it.
 # It demands store.passwordSecret, if set, and its image must then have `sh`.
@@ -82,6 +94,12 @@ existingCallersConfigMap: ""
 
 # A token that may reset counters, and read and change client records, in every domain.
 adminTokenSecret: {name: "", key: token}
+
+# Where to post events. It needs both.
+webhook:
+  url: ""
+  # The key that signs them: `whsec_`, and then base64.
+  secret: {name: "", key: secret}
 
 # Networks whose forwarding headers the gate believes, such as your ingress controller's.
 trustedProxies: []

@@ -60,6 +60,8 @@ capabilities:
 {{- define "headgate.store" -}}
 {{- if .Values.valkey.enabled -}}
 valkey://{{ include "headgate.name" . }}-valkey:6379
+{{- else if (.Values.persistence).enabled -}}
+sqlite:/var/lib/headgate/headgate.db
 {{- else -}}
 {{ .Values.store.url | default "memory" }}
 {{- end -}}
@@ -68,6 +70,21 @@ valkey://{{ include "headgate.name" . }}-valkey:6379
 {{/* Says "true" unless the volume is turned off, so that values which do not mention it get one. */}}
 {{- define "headgate.valkeyHasVolume" -}}
 {{- if dig "persistence" "enabled" true .Values.valkey }}true{{ end }}
+{{- end }}
+
+{{/* Takes (list ROOT HAS_VOLUME). A new volume belongs to root, and fsGroup lets the pod write to it. */}}
+{{- define "headgate.podSecurityContext" -}}
+{{- $context := deepCopy ((first .).Values.podSecurityContext | default dict) }}
+{{- if and (last .) $context.runAsGroup }}
+  {{- $context = merge $context (dict "fsGroup" $context.runAsGroup) }}
+{{- end }}
+{{- toYaml $context }}
+{{- end }}
+
+{{/* The webhook's Secret, as a YAML mapping. */}}
+{{- define "headgate.webhookSecret" -}}
+name: {{ ((.Values.webhook).secret).name | default "" | quote }}
+key: {{ ((.Values.webhook).secret).key | default "secret" | quote }}
 {{- end }}
 
 {{- define "headgate.metricsAddress" -}}
@@ -109,6 +126,10 @@ HEADGATE_TRUSTED_PROXIES: {{ join "," . | quote }}
 {{- end }}
 {{- if .Values.adminTokenSecret.name }}
 HEADGATE_ADMIN_TOKEN_FILE: /etc/headgate/admin-token/{{ .Values.adminTokenSecret.key }}
+{{- end }}
+{{- with (.Values.webhook).url }}
+HEADGATE_WEBHOOK_URL: {{ quote . }}
+HEADGATE_WEBHOOK_SECRET_FILE: /etc/headgate/webhook-secret/{{ (include "headgate.webhookSecret" $ | fromYaml).key }}
 {{- end }}
 {{- if .Values.store.passwordSecret.name }}
 HEADGATE_STORE_PASSWORD_FILE: /etc/headgate/store-password/{{ .Values.store.passwordSecret.key }}
@@ -166,7 +187,8 @@ callers:
 overlay:
   configMap: {name: {{ include "headgate.name" . }}-overlay}
 {{- end }}
-{{- range $volume, $secret := dict "admin-token" .Values.adminTokenSecret "store-password" .Values.store.passwordSecret }}
+{{- $webhook := include "headgate.webhookSecret" . | fromYaml }}
+{{- range $volume, $secret := dict "admin-token" .Values.adminTokenSecret "store-password" .Values.store.passwordSecret "webhook-secret" $webhook }}
 {{- if $secret.name }}
 {{ $volume }}:
   secret:
@@ -203,11 +225,11 @@ repeated. Under server-side apply that can stop once the autoscaler owns the fie
 
 {{/*
 Says "true" if a new pod would not share its counts with a running one, so that side by side each would allow a whole
-limit. That is so in memory, and when the store or the names of its keys change.
+limit. That is so in memory and in a file, and when the store or the names of its keys change.
 */}}
 {{- define "headgate.podsWouldCountApart" -}}
 {{- $store := include "headgate.store" . }}
-{{- $isApart := eq $store "memory" }}
+{{- $isApart := or (eq $store "memory") (hasPrefix "sqlite:" $store) }}
 {{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "headgate.name" .) }}
   {{- $new := merge (dict "HEADGATE_STORE" $store) ($.Values.env | default dict) }}
   {{- $running := dict }}

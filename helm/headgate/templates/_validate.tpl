@@ -9,6 +9,23 @@
 {{- if and (eq $store "memory") (gt $most 1) }}
   {{- fail (printf "%d replicas on the memory store would each allow the whole limit: set store.url or valkey.enabled" $most) }}
 {{- end }}
+{{- if (.Values.persistence).enabled }}
+  {{- if or .Values.valkey.enabled .Values.store.url }}
+    {{- fail "persistence.enabled makes a file the store: remove it, or else store.url and valkey.enabled" }}
+  {{- end }}
+  {{- if or (gt $most 1) .Values.autoscaling.enabled }}
+    {{- fail "persistence.enabled is for one replica, with no autoscaling: for more, set store.url or valkey.enabled instead" }}
+  {{- end }}
+{{- else if (.Values.persistence).existingClaim }}
+  {{- fail "persistence.existingClaim needs persistence.enabled" }}
+{{- end }}
+{{- if ne (empty (.Values.webhook).url) (empty ((.Values.webhook).secret).name) }}
+  {{- fail "set both webhook.url and webhook.secret.name, or neither" }}
+{{- end }}
+{{- /* This is not in the schema, whose messages would show the URL. */}}
+{{- if and (.Values.webhook).url (not (regexMatch `^https?://[^\s/@?#]+([/?]\S*)?$` .Values.webhook.url)) }}
+  {{- fail "webhook.url must be an http:// or https:// address with no password: the receiver knows Headgate by its signature" }}
+{{- end }}
 {{- if and .Values.valkey.enabled .Values.store.url }}
   {{- fail "set store.url or valkey.enabled, not both" }}
 {{- end }}
@@ -99,7 +116,7 @@ A lone word before the `@` is the password to Headgate, unless a Secret gives on
 {{- define "headgate.validateKeeping" -}}
 {{- $fix := "" }}
 {{- if eq (include "headgate.store" .) "memory" }}
-  {{- $fix = "set valkey.enabled, or the store.url of a Valkey" }}
+  {{- $fix = "set valkey.enabled or the store.url of a Valkey, or persistence.enabled for one pod with a volume" }}
 {{- else if and .Values.valkey.enabled (not (include "headgate.valkeyHasVolume" .)) }}
   {{- $fix = "set valkey.persistence.enabled" }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- include "headgate.validate" . }}
 {{- $volumes := include "headgate.volumes" . | fromYaml }}
+{{- $hasVolume := (.Values.persistence).enabled }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty (.Values.httpTls).secret) -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -41,7 +42,7 @@ spec:
       # Five seconds to spare, so that the drain ends before the kubelet's SIGKILL.
       terminationGracePeriodSeconds: {{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 5 }}
       securityContext:
-        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+        {{- include "headgate.podSecurityContext" (list . $hasVolume) | nindent 8 }}
       containers:
         - name: headgate
           image: {{ include "headgate.image" . | quote }}
@@ -87,6 +88,9 @@ spec:
             {{- range $name, $source := $volumes }}
             - {name: {{ $name }}, mountPath: /etc/headgate/{{ $source.folder | default $name }}, readOnly: true}
             {{- end }}
+            {{- if $hasVolume }}
+            - {name: headgate-data, mountPath: /var/lib/headgate}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -99,6 +103,11 @@ spec:
         {{- range $name, $source := $volumes }}
         - name: {{ $name }}
           {{- omit $source "folder" | toYaml | nindent 10 }}
+        {{- end }}
+        {{- if $hasVolume }}
+        - name: headgate-data
+          persistentVolumeClaim:
+            claimName: {{ .Values.persistence.existingClaim | default (printf "%s-data" (include "headgate.name" .)) | quote }}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

@@ -1,11 +1,11 @@
 {{- if (.Values.prometheusRule).enabled -}}
 {{- $metadata := include "headgate.metadata" (list . "server" "") | fromYaml -}}
 {{- $matchers := printf "namespace=%q, job=%q" .Release.Namespace (include "headgate.name" .) -}}
-{{- $selector := printf "{%s}" ((.Values.prometheusRule).selector | default $matchers) -}}
+{{- $matchers = (.Values.prometheusRule).selector | default $matchers -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   {{- merge $metadata (dict "labels" (.Values.prometheusRule).labels) | toYaml | nindent 2 }}
 spec:
-  {{- .Files.Get "alerts.yaml" | replace "{}" $selector | trim | nindent 2 }}
+  {{- .Files.Get "alerts.yaml" | replace "{}" (printf "{%s}" $matchers) | replace "\",}" (printf "\", %s}" $matchers) | trim | nindent 2 }}
 {{- end }}

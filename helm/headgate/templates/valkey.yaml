@@ -21,12 +21,7 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
-        {{- $context := deepCopy (.Values.podSecurityContext | default dict) }}
-        {{- if and $hasVolume $context.runAsGroup }}
-          {{- /* A new volume belongs to root, and fsGroup lets Valkey write to it. */}}
-          {{- $context = merge $context (dict "fsGroup" $context.runAsGroup) }}
-        {{- end }}
-        {{- toYaml $context | nindent 8 }}
+        {{- include "headgate.podSecurityContext" (list . $hasVolume) | nindent 8 }}
       containers:
         - name: valkey
           image: {{ quote .Values.valkey.image }}

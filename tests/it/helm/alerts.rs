@@ -49,6 +49,6 @@ fn a_selector_replaces_the_labels_of_the_service_monitor() {
         &json!({"prometheusRule": {"enabled": true, "selector": r#"app="mine""#}}),
     );
     for rule in items(&manifests.get("PrometheusRule", "headgate")["spec"]["groups"][0]["rules"]) {
-        assert!(text(&rule["expr"]).contains(r#"{app="mine"}"#), "{rule}");
+        assert!(text(&rule["expr"]).contains(r#"app="mine"}"#), "{rule}");
     }
 }

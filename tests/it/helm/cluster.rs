@@ -191,7 +191,7 @@ async fn the_chart_installs_and_upgrades_under_the_restricted_level() {
 
 async fn every_pod_is_admitted(cluster: &Cluster) {
     // None of these names would do for a Service.
-    cluster.install("1st", &json!({}));
+    cluster.install("1st", &json!({"persistence": {"enabled": true}}));
     cluster.install(&format!("a.{}", "b".repeat(51)), &everything());
 
     let deployments = cluster.get(DEPLOYMENTS).await.json();

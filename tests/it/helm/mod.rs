@@ -95,6 +95,7 @@ fn everything() -> Value {
         "overlay": [{"domain": "api", "on_store_failure": "local"}],
         "callers": [{"name": "envoy", "network": "10.0.0.0/8", "domains": ["*"], "may": ["check"]}],
         "adminTokenSecret": {"name": "admin"},
+        "webhook": {"url": "https://billing.example/events", "secret": {"name": "hooks"}},
         "grpcTls": {"secret": "tls", "requireClientCertificate": true},
         "httpTls": {"secret": "tls", "askForClientCertificate": true},
         "serviceAccountName": "mine",

@@ -74,6 +74,30 @@ fn values_that_cannot_work_are_refused() {
             "needs serviceMonitor",
         ),
         (json!({"image": {"digest": "latest"}}), "digest"),
+        (
+            json!({"persistence": {"enabled": true}, "replicas": 2}),
+            "for one replica",
+        ),
+        (
+            json!({"persistence": {"enabled": true}, "autoscaling": {"enabled": true}}),
+            "for one replica",
+        ),
+        (
+            json!({"persistence": {"enabled": true}, "valkey": {"enabled": true}}),
+            "makes a file the store",
+        ),
+        (
+            json!({"persistence": {"existingClaim": "mine"}}),
+            "needs persistence.enabled",
+        ),
+        (
+            json!({"webhook": {"url": "https://billing.example"}}),
+            "or neither",
+        ),
+        (
+            json!({"webhook": {"url": "https://me:secret@billing.example", "secret": {"name": "mine"}}}),
+            "no password",
+        ),
     ] {
         assert_refused(&values, &[cause]);
     }
@@ -141,6 +165,44 @@ fn the_charts_valkey_has_a_volume_and_admits_only_headgate() {
         })
     );
     assert!(manifests.find("NetworkPolicy", "headgate").is_none());
+}
+
+#[test]
+fn one_node_keeps_records_on_a_volume_that_no_second_pod_gets() {
+    let manifests = Manifests::render(&json!({
+        "persistence": {"enabled": true},
+        "rules": {"a.yaml": {"domain": "a", "client_keys": ["tenant"]}},
+    }));
+    let deployment = &manifests.get("Deployment", "headgate")["spec"];
+    assert_eq!(deployment["strategy"], json!({"type": "Recreate"}));
+    let pod = &manifests.pod()["spec"];
+    assert_eq!(pod["securityContext"]["fsGroup"], 65532);
+    let volume = named(&pod["volumes"], "headgate-data");
+    let claim = text(&volume["persistentVolumeClaim"]["claimName"]);
+    assert_eq!(
+        manifests.get("PersistentVolumeClaim", claim)["spec"]["accessModes"],
+        json!(["ReadWriteOncePod"])
+    );
+    let server = &pod["containers"][0];
+    let folder = text(&named(&server["volumeMounts"], "headgate-data")["mountPath"]);
+    assert_eq!(
+        named(&server["env"], "HEADGATE_STORE")["value"],
+        format!("sqlite:{folder}/headgate.db")
+    );
+}
+
+#[test]
+fn the_webhooks_key_comes_from_a_secret() {
+    let manifests = Manifests::render(&everything());
+    let pod = &manifests.pod()["spec"];
+    let secret = &named(&pod["volumes"], "webhook-secret")["secret"];
+    assert_eq!(secret["secretName"], "hooks");
+    let server = &pod["containers"][0];
+    let folder = text(&named(&server["volumeMounts"], "webhook-secret")["mountPath"]);
+    assert_eq!(
+        named(&server["env"], "HEADGATE_WEBHOOK_SECRET_FILE")["value"],
+        format!("{folder}/{}", text(&secret["items"][0]["path"]))
+    );
 }
 
 #[test]
@@ -303,7 +365,7 @@ fn the_pod_takes_a_digest_an_account_a_sidecar_and_a_volume() {
     let server = named(&pod["containers"], "headgate");
     assert_eq!(
         server["image"],
-        format!("headgate:0.1.0@{}", text(&values["image"]["digest"]))
+        format!("headgate:0.2.0@{}", text(&values["image"]["digest"]))
     );
     assert_eq!(pod["serviceAccountName"], "mine");
     assert_eq!(named(&pod["containers"], "tunnel")["image"], "tunnel:1");
@@ -332,6 +394,8 @@ fn the_values_of_the_first_chart_are_enough() {
         "extraVolumeMounts",
         "topologySpreadConstraints",
         "nameOverride",
+        "persistence",
+        "webhook",
     ] {
         old[newer] = Value::Null;
     }
