@@ -128,6 +128,7 @@ const SPARSE_INPUTS: &[&str] = &[
     "LedgerRequest",
     "CreditRequest",
     "EventsRequest",
+    "TopRequest",
     "BackupRequest",
     "RestoreRequest",
     "OutlineRequest",

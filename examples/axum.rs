@@ -5,12 +5,9 @@
 use std::net::SocketAddr;
 
 use axum::Router;
-use axum::extract::{ConnectInfo, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::extract::ConnectInfo;
 use axum::routing::get;
-use headgate::{FailurePolicy, Limiter, Request, Rules};
+use headgate::{FailurePolicy, Limiter, RateLimitLayer, Request, Rules};
 
 const RULES: &str = "
 domain: site
@@ -29,39 +26,15 @@ async fn main() -> anyhow::Result<()> {
         Some(url) => Limiter::connect(rules, &url, FailurePolicy::Local).await?,
         None => Limiter::in_memory(rules),
     };
-    let app = Router::new()
-        .route("/", get("Hello\n"))
-        .layer(middleware::from_fn_with_state(limiter, limit));
+    let layer = RateLimitLayer::new(limiter, |request| {
+        let ConnectInfo(peer) = request.extensions.get::<ConnectInfo<SocketAddr>>()?;
+        Some(Request::new("site").descriptor([("address", peer.ip().to_string())]))
+    });
+    let app = Router::new().route("/", get("Hello\n")).layer(layer);
     println!("listening on {}", listener.local_addr()?);
     Ok(axum::serve(
         listener,
         app.into_make_service_with_connect_info::<SocketAddr>(),
     )
     .await?)
-}
-
-async fn limit(
-    State(limiter): State<Limiter>,
-    ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    request: axum::extract::Request,
-    next: Next,
-) -> Response {
-    match limiter
-        .check(&Request::new("site").descriptor([("address", peer.ip().to_string())]))
-        .await
-    {
-        Ok(decision) if decision.allowed => next.run(request).await,
-        Ok(decision) => {
-            let seconds = decision
-                .retry_after
-                .map(|wait| [(header::RETRY_AFTER, wait.as_secs_f64().ceil().to_string())]);
-            (
-                StatusCode::TOO_MANY_REQUESTS,
-                seconds,
-                "Too many requests\n",
-            )
-                .into_response()
-        }
-        Err(_) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
-    }
 }

@@ -82,7 +82,7 @@ impl HttpRequest<'_> {
         Some(descriptor)
     }
 
-    fn value(&self, source: &GateSource) -> Option<Vec<u8>> {
+    pub fn value(&self, source: &GateSource) -> Option<Vec<u8>> {
         let value = match source {
             GateSource::ClientIp => self.client?.to_canonical().to_string().into(),
             GateSource::Path => path(self.uri?),

@@ -60,8 +60,8 @@ mod workers;
 #[doc(hidden)]
 pub use self::cli::main;
 pub use self::embed::{
-    Client, ClientChange, Decision, Error, LedgerQuery, LedgerRow, Limit, Limiter, Page, Request,
-    Reservation, Rules,
+    Client, ClientChange, Decision, Error, LedgerQuery, LedgerRow, Limit, Limiter, Page,
+    RateLimitLayer, RateLimited, Request, Reservation, Rules,
 };
 pub use self::limiter::SizeSource;
 pub use self::policy::FailurePolicy;

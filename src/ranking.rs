@@ -1,6 +1,6 @@
 //! Finds the most frequent items of a stream in bounded memory, by the space-saving algorithm.
 //!
-//! The console and `headgate replay` use it to rank refused clients.
+//! The console, `headgate replay` and `headgate suggest` use it to rank clients.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,7 +25,7 @@ pub struct Count<N> {
 
 impl<N> Count<N> {
     fn upper_bound(&self) -> u64 {
-        self.seen + self.error
+        self.seen.saturating_add(self.error)
     }
 }
 
@@ -48,7 +48,7 @@ impl<T: Ord, N> Ranking<T, N> {
                 self.insert(
                     known,
                     Count {
-                        seen: count.seen + times,
+                        seen: count.seen.saturating_add(times),
                         error: count.error,
                         note,
                     },

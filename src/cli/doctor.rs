@@ -146,7 +146,7 @@ fn describe(capabilities: Capabilities) -> Vec<(&'static str, String)> {
     lines
 }
 
-/// Rules can do without records, ledgers and reservations, so what those lack is not listed as a change.
+/// Rules can do without records and ledgers, so what those lack is not listed as a change.
 fn describe_records(
     capabilities: Capabilities,
     inspection: &Inspection,
@@ -154,10 +154,10 @@ fn describe_records(
     let records = if capabilities.reach() == Reach::OneKey {
         "not possible: records and ledgers need scripts and hash tags".to_owned()
     } else if inspection.refused_hash_commands.is_empty() {
-        "the ACL allows records, ledgers and reservations".to_owned()
+        "the ACL allows records and ledgers".to_owned()
     } else {
         let refused = inspection.refused_hash_commands.join(", ");
-        format!("to use records, ledgers or reservations, allow {refused}")
+        format!("to use records or ledgers, allow {refused}")
     };
     let persistence = match inspection.has_aof {
         Some(true) => "AOF is on",

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::check::RuleArgs;
+use super::remote::credentials::client_for;
 use super::value;
 use crate::rules::{Explanation, Problems, parse_descriptor};
 
@@ -90,11 +91,7 @@ fn ask(server: &Url, args: &Args) -> anyhow::Result<Vec<Explanation>> {
     let shown = server.origin().ascii_serialization();
     let url = format!("{}/api/explain", server.as_str().trim_end_matches('/'));
     let request = json!({"domain": args.domain, "descriptors": args.descriptors});
-    let response = reqwest::blocking::Client::builder()
-        .build()?
-        .post(url)
-        .json(&request)
-        .send();
+    let response = client_for(server).build()?.post(url).json(&request).send();
     let response = response
         .map_err(reqwest::Error::without_url)
         .with_context(|| format!("cannot reach {shown}"))?;

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::value;
+use crate::rules::Problem;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -27,7 +28,7 @@ enum Format {
     Github,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     Error,
@@ -49,6 +50,24 @@ pub struct Finding {
 impl Severity {
     fn name(self) -> &'static str {
         ["error", "warning", "notice"][self as usize]
+    }
+}
+
+impl From<&Problem> for Finding {
+    fn from(problem: &Problem) -> Self {
+        let severity = if problem.is_error() {
+            Severity::Error
+        } else {
+            Severity::Warning
+        };
+        let finding = match problem.origin() {
+            Some(origin) => Self::at(&origin.to_string(), severity, problem.words()),
+            None => Self::new(severity, problem.words()),
+        };
+        Self {
+            text: Some(format!("{problem}\n")),
+            ..finding
+        }
     }
 }
 
@@ -102,16 +121,16 @@ impl Finding {
         let place: Vec<_> = file
             .chain(self.line.map(|line| format!("line={line}")))
             .collect();
-        format!(
-            "::{} {}::{}",
-            self.severity.name(),
-            place.join(","),
-            escape(&self.message)
-        )
+        let command = format!("{} {}", self.severity.name(), place.join(","));
+        format!("::{}::{}", command.trim_end(), escape(&self.message))
     }
 }
 
 impl FormatArgs {
+    pub fn is_text(&self) -> bool {
+        !self.json && self.format == Format::Text
+    }
+
     pub fn is_json(&self) -> bool {
         self.json || self.format == Format::Json
     }

@@ -40,7 +40,7 @@ struct Cli {
 enum Command {
     /// Answer ShouldRateLimit and the other APIs
     Serve(Box<serve::Args>),
-    /// Check rule files, and print every error and warning
+    /// Check rule files, alone or against Envoy's configuration, and print every error and warning
     Check(check::Args),
     /// Show which rule a descriptor matches, or why none does
     Explain(explain::Args),
@@ -50,6 +50,8 @@ enum Command {
     Test(test::Args),
     /// Run an access log through rules, and report who would have been refused
     Replay(replay::Args),
+    /// Show how hard an access log's clients call, and print rules that would have suited them
+    Suggest(replay::suggest::Args),
     /// Ask a running server whether a call may go ahead, and charge it
     Ask(remote::decisions::AskArgs),
     /// Show what is used and left of a descriptor's limits on a running server
@@ -58,6 +60,8 @@ enum Command {
     Reset(remote::decisions::ResetArgs),
     /// Show a client's rule, record, usage and recent refusals on a running server
     Why(remote::why::Args),
+    /// List the heaviest clients of a domain's rules on a running server
+    Top(remote::top::Args),
     /// Set, show, export and import clients' plans, sizes and blocks on a running server
     #[command(subcommand)]
     Client(Box<remote::client::Command>),
@@ -134,10 +138,12 @@ pub fn main() -> ExitCode {
         Command::Schema(args) => schema::run(args),
         Command::Test(args) => test::run(args),
         Command::Replay(args) => replay::run(args),
+        Command::Suggest(args) => replay::suggest::run(args),
         Command::Ask(args) => remote::decisions::ask(args),
         Command::Usage(args) => remote::decisions::usage(args),
         Command::Reset(args) => remote::decisions::reset(args),
         Command::Why(args) => remote::why::run(args),
+        Command::Top(args) => remote::top::run(args),
         Command::Client(command) => remote::client::run(*command),
         Command::Ledger(args) => remote::ledger::run(args),
         Command::Events(args) => remote::events::run(args),

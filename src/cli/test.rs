@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
+use super::findings::{Finding, FormatArgs, Severity};
 use super::simulation::{self, Simulation};
 use super::value;
 use crate::limiter::{self, Api, Call, Cost, Decision, Descriptor, GrantOrder, Match};
@@ -39,6 +40,8 @@ pub struct Args {
     /// YAML files of expectations, each naming its rules
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
+    #[command(flatten)]
+    format: FormatArgs,
 }
 
 #[derive(Deserialize)]
@@ -128,39 +131,52 @@ fn domain<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut out = std::io::stdout().lock();
-    let (mut passed, mut failed) = (0, 0);
+    let out = &mut std::io::stdout().lock();
+    let (mut passed, mut failed, mut findings) = (0, 0, Vec::new());
     for path in &args.files {
         let file = read(path).with_context(|| format!("cannot read {}", path.display()))?;
         let mut simulation = match file.simulation(path.parent().unwrap_or(path)) {
             Ok(simulation) => simulation,
             Err(error) => {
-                writeln!(
+                findings.extend(error.downcast::<Problems>()?.0.iter().map(Finding::from));
+                args.format.write(
                     out,
-                    "{}\n\n{}: the rules do not load",
-                    error.downcast::<Problems>()?,
-                    path.display()
+                    &findings,
+                    &format!("{}: the rules do not load", path.display()),
                 )?;
                 return Ok(ExitCode::FAILURE);
             }
         };
         for test in &file.tests {
             simulation.forget();
-            if let Some(failure) = test.run(&mut simulation, path)? {
+            let failure = test.run(&mut simulation, path)?;
+            if failure.is_some() {
                 failed += 1;
-                writeln!(
-                    out,
-                    "FAILED  {}\n        {}",
-                    test.name,
-                    failure.replace('\n', "\n        ")
-                )?;
             } else {
                 passed += 1;
-                writeln!(out, "ok      {}", test.name)?;
+            }
+            match failure {
+                Some((place, failure)) if args.format.is_text() => writeln!(
+                    out,
+                    "FAILED  {}\n        {place}: {}",
+                    test.name,
+                    failure.replace('\n', "\n        ")
+                )?,
+                Some((place, failure)) => findings.push(Finding::at(
+                    &place,
+                    Severity::Error,
+                    format!("{}: {failure}", test.name),
+                )),
+                None if args.format.is_text() => writeln!(out, "ok      {}", test.name)?,
+                None => {}
             }
         }
     }
-    writeln!(out, "\n{passed} passed, {failed} failed")?;
+    if args.format.is_text() {
+        writeln!(out)?;
+    }
+    args.format
+        .write(out, &findings, &format!("{passed} passed, {failed} failed"))?;
     Ok(if failed == 0 {
         ExitCode::SUCCESS
     } else {
@@ -202,8 +218,12 @@ impl File {
 }
 
 impl Test {
-    /// Describes the first expectation that fails. An error is a mistake in the test itself.
-    fn run(&self, simulation: &mut Simulation, file: &Path) -> anyhow::Result<Option<String>> {
+    /// Places and describes the first expectation that fails. An error is a mistake in the test itself.
+    fn run(
+        &self,
+        simulation: &mut Simulation,
+        file: &Path,
+    ) -> anyhow::Result<Option<(String, String)>> {
         let first_time = self.calls[0].value.start(None).unwrap_or(START);
         simulation
             .set_clients(first_time, &self.domain, &self.clients)
@@ -216,7 +236,7 @@ impl Test {
                 .run(simulation, &self.domain, &mut now)
                 .with_context(place)?
             {
-                return Ok(Some(format!("{}: {failure}", place())));
+                return Ok(Some((place(), failure)));
             }
         }
         Ok(None)

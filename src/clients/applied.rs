@@ -37,6 +37,10 @@ impl AppliedTerms {
         self.0.is_empty()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Terms> {
+        self.0.iter().map(|terms| &**terms)
+    }
+
     /// The terms that block the client for longest, if any do.
     pub fn block(&self, now: Micros) -> Option<&Terms> {
         let blocking = self.latest_first().filter(|terms| terms.is_blocked(now));

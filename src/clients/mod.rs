@@ -219,6 +219,18 @@ impl DomainRecords {
         self.table.credit(scope, names)
     }
 
+    /// A number that grows whenever a client is erased.
+    pub fn erasures(&self) -> usize {
+        self.table.erasures.load(Relaxed)
+    }
+
+    /// Whether any client has periods of its own.
+    pub fn has_billing_days(&self) -> bool {
+        self.table
+            .count(|terms| terms.billing_day.is_some() || terms.period_start.is_some())
+            > 0
+    }
+
     /// When each client was erased that still has its tombstone.
     pub fn erased(&self) -> AHashMap<ClientId, Micros> {
         let tombstones = self.table.others(|item| item.content == Content::Erased);

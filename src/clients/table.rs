@@ -31,6 +31,8 @@ pub struct Table {
     /// For each scope that has top-ups, their sum for each limit.
     credit: DashMap<u64, AHashMap<String, i64>>,
     has_credit: AtomicBool,
+    /// How many tombstones of erased clients have come in.
+    pub erasures: AtomicUsize,
 }
 
 struct Row {
@@ -52,6 +54,7 @@ impl Default for Table {
             others: RwLock::default(),
             credit: DashMap::with_shard_amount(4),
             has_credit: AtomicBool::new(false),
+            erasures: AtomicUsize::new(0),
         }
     }
 }
@@ -126,6 +129,11 @@ impl Table {
         let Content::Client(name, terms) = &item.content else {
             self.remove_record(id);
             let old = self.others.write().insert(id, item.clone());
+            if item.content == Content::Erased
+                && old.as_ref().is_none_or(|old| old.changed != item.changed)
+            {
+                self.erasures.fetch_add(1, Relaxed);
+            }
             return self.change_credit(old.as_ref(), Some(item));
         };
         self.remove_other(id);

@@ -1,6 +1,7 @@
 //! The library's API: the limiter, inside another program.
 
 mod clients;
+mod layer;
 mod reservation;
 
 use std::path::Path;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::clients::{Client, ClientChange, LedgerQuery, LedgerRow, Page};
+pub use self::layer::{RateLimitLayer, RateLimited};
 pub use self::reservation::Reservation;
 use crate::clock::Clock;
 use crate::limiter::{self, Api, Call, Descriptor, SizeSource};

@@ -1,6 +1,6 @@
 //! What the replicas tell each other: how far each has written, and what was lost. The gaps follow from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use crate::time::{Micros, SECOND};
 
 const TABLE: &str = "fleet";
 /// A replica that has not reported for this long is taken to be lost.
-const SILENCE: Micros = 15 * SECOND;
+pub const SILENCE: Micros = 15 * SECOND;
 /// After this long, nobody waits for it any more.
 pub const LONG_SILENCE: Micros = 7200 * SECOND;
 /// Within this long of a loss, each running replica has noticed it and sent its batches again.
@@ -258,6 +258,17 @@ impl Fleet {
         });
         coverage.gaps.sort();
         coverage
+    }
+
+    /// The cause and the start of each gap that no replica reported, but that follows from their reports.
+    pub fn inferred_gaps(&self, now: Micros) -> BTreeSet<(GapCause, Micros)> {
+        let others = self
+            .reports()
+            .filter(|(_, report)| !matches!(report, Report::Gap { .. }));
+        others
+            .flat_map(|(_, report)| self.gaps_of(report, now))
+            .map(|(_, gap)| (gap.cause, gap.from))
+            .collect()
     }
 
     /// The gaps that follow from one report, each with its ledger if it has only one.

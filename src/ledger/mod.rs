@@ -17,6 +17,7 @@ mod registry;
 mod restoring;
 mod thresholds;
 mod upkeep;
+mod watch;
 mod writer;
 
 use std::sync::Arc;
@@ -148,9 +149,13 @@ impl Ledgers {
             }
             None => gaps.push((ledger, gap)),
         }
+        self.count_gap(gap.cause);
+    }
+
+    fn count_gap(&self, cause: GapCause) {
         self.metrics
             .ledger_gaps
-            .with_label_values(&[gap.cause.name()])
+            .with_label_values(&[cause.name()])
             .inc();
     }
 

@@ -87,7 +87,8 @@ pub struct Sum {
     is_only_terms: bool,
     /// The first call found hits in its counter.
     was_running: bool,
-    pub was_refused: bool,
+    /// The size that the client had when a call was refused, if one was.
+    pub refused_at_size: Option<u64>,
     /// The last counter that a call saw, with the call's hits.
     pub counter: Option<FixedWindow>,
     /// A call found that the counter had no hits, or less credit spent than is possible.
@@ -198,12 +199,13 @@ impl Sum {
                 first_count: usage.counter.map_or(NO_NUMBER, |counter| counter.count),
                 ..Period::default()
             },
+            refused_at_size: (note == Note::Refusal).then(|| account.stored_size()),
             account,
             first_at: usage.at,
             has_exact_end: usage.end.is_some(),
             is_only_terms: note == Note::Terms,
             was_running: usage.counter.is_some_and(|counter| counter.count > 0),
-            was_refused: note == Note::Refusal,
+
             counter: usage.counter.map(after),
             found_empty: note != Note::Reset
                 && usage.counter.is_some_and(|counter| counter.count == 0),
@@ -227,7 +229,7 @@ impl Sum {
             (period.stamp, self.account) = (more.stamp, new.account);
         }
         self.has_exact_end |= new.has_exact_end;
-        self.was_refused |= new.was_refused;
+        self.refused_at_size = new.refused_at_size.or(self.refused_at_size);
         self.counter = new.counter.or(self.counter);
         self.found_empty |= new.found_empty;
     }

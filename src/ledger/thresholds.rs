@@ -25,7 +25,7 @@ pub fn announce(
     }
     let is_reached = |percent: u32| {
         let threshold = (period.size * u64::from(percent)).div_ceil(100).max(1);
-        period.billed() >= threshold || (sum.was_refused && percent <= 100)
+        period.billed() >= threshold || (sum.refused_at_size == Some(period.size) && percent <= 100)
     };
     let due = book
         .log_at

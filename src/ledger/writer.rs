@@ -13,6 +13,7 @@ use super::mending::Mending;
 use super::partition::{KEPT_FOR, Partition, Progress};
 use super::pending::Sum;
 use super::registry::{self, NOT_YET};
+use super::watch::GapWatch;
 use super::{Account, Book, Gap, GapCause, LedgerId, Ledgers, PARTITIONS, thresholds};
 use crate::store::billing::{Entry, NO_NUMBER, Placement};
 use crate::store::{Cause, Failure};
@@ -34,6 +35,7 @@ pub struct Writer {
     started: Micros,
     ledgers: BTreeMap<LedgerId, OpenLedger>,
     fleet: Fleet,
+    watch: GapWatch,
     /// Reports that the store has yet to be told.
     reports: Vec<(Bytes, Option<Report>)>,
     /// The store has all of this replica's usage up to this time.
@@ -84,6 +86,7 @@ impl Writer {
             started: now,
             ledgers: BTreeMap::new(),
             fleet: Fleet::default(),
+            watch: GapWatch::default(),
             reports: Vec::new(),
             through: 0,
             last_report: None,
@@ -507,6 +510,7 @@ impl Writer {
             let killed = stored.end_earlier_runs(&self.name, self.started);
             // The saved counters of a run that was killed can be behind its ledgers.
             if !killed.is_empty() {
+                ledgers.count_gap(GapCause::ReplicaLost);
                 self.note_went_back(ledgers);
                 changes.extend(self.reports.clone());
             }
@@ -522,6 +526,9 @@ impl Writer {
         ));
         stored.write(&ledgers.store, changes).await?;
         self.reports.clear();
+        for cause in self.watch.look(&stored, through) {
+            ledgers.count_gap(cause);
+        }
         (self.fleet, self.through, self.last_report) = (stored, through, Some(Instant::now()));
         Ok(())
     }

@@ -38,6 +38,8 @@ pub(super) struct RuleState {
     pub meters: SmallVec<[MeterId; 1]>,
     /// The rule's statistics, unless their name depends on a client's values.
     pub series: OnceLock<Arc<Series>>,
+    /// The count of its domain's descriptors that matched a rule.
+    pub matched: OnceLock<prometheus::IntCounter>,
     /// A rule that a reload leaves at its path keeps these.
     pub calls: Arc<RuleCalls>,
     /// A gateway has asked about this rule at a cost of 0, so it will report usage afterwards.

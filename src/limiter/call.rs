@@ -13,7 +13,7 @@ use crate::time::Micros;
 /// The keys of [`Descriptor::quota_backend`].
 pub const BACKEND_KEYS: [&str; 2] = ["backend_name", "model_name_override"];
 
-const RESERVE_KEY: &[u8] = b"headgate_reserve";
+pub const RESERVE_KEY: &[u8] = b"headgate_reserve";
 pub const SETTLE_KEY: &[u8] = b"headgate_settle";
 
 /// Keys and values are bytes, since Envoy forwards whatever a client sent.

@@ -215,10 +215,16 @@ impl Carrier {
             }
             match self.store.counters.peek(places.to_vec()).await {
                 Ok(found) => count = count.max(found),
-                Err(Failure {
-                    cause: Cause::Rejected,
-                    ..
-                }) => self.refused_at.store(now, Relaxed),
+                Err(
+                    failure @ Failure {
+                        cause: Cause::Rejected,
+                        ..
+                    },
+                ) => {
+                    if self.refused_at.swap(now, Relaxed) == 0 {
+                        tracing::warn!(cause = %failure, "cannot read the keys of envoyproxy/ratelimit, so counts of a day or more are not carried over. If they should be, let the store's ACL cover those keys");
+                    }
+                }
                 Err(_) => {}
             }
         }

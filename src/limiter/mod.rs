@@ -34,7 +34,9 @@ pub use self::admin::{
     Admin, BACKUP_VERSION, BackupEntry, CreditOrder, EventQuery, GrantOrder, LedgerLine,
     LedgerQuery, mask_event, record_in,
 };
-pub use self::call::{Api, BACKEND_KEYS, Call, Cost, Descriptor, Invalid, Override, SETTLE_KEY};
+pub use self::call::{
+    Api, BACKEND_KEYS, Call, Cost, Descriptor, Invalid, Override, RESERVE_KEY, SETTLE_KEY,
+};
 pub use self::decision::{Decision, LimitStatus, Verdict};
 
 pub use self::history::{ClientLog, History};
@@ -45,7 +47,7 @@ pub use self::refusal::RefusalCause;
 pub use self::reservation::{Costs, Reservation, ReservationState};
 use self::reservation::{Reservations, Settled};
 pub use self::rule_calls::CallCounts;
-pub use self::samples::Sample;
+pub use self::samples::{HeavyClients, Sample};
 use self::waiting::{Waiters, Waiting};
 use crate::clients::{self, Clients};
 use crate::events::Events;

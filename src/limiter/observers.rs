@@ -83,6 +83,9 @@ impl Observers {
         if decision.is_spared {
             self.metrics.global_shadow_mode.inc();
         }
+        if !decision.has_domain && !decision.is_held_back() {
+            self.metrics.unknown_domain_calls.inc();
+        }
         for status in decision.statuses() {
             self.record_counter(decision, status);
         }
@@ -97,9 +100,10 @@ impl Observers {
                 self.record_miss(&decided, now);
                 continue;
             }
+            self.record_match(&decided);
             self.record_hits(&decided);
             if descriptor.cost.asked_hits().is_some() {
-                self.record_answer(&decided, now);
+                self.record_answer(call, &decided, now);
             }
         }
     }
@@ -146,14 +150,67 @@ impl Observers {
         }
     }
 
+    fn record_match(
+        &self,
+        Decided {
+            decision, matched, ..
+        }: &Decided<'_, '_>,
+    ) {
+        if let Some(rule) = decision.rule(matched) {
+            let counter = || {
+                self.metrics
+                    .descriptors
+                    .with_label_values(&[&*rule.domain, "yes"])
+            };
+            decision
+                .active
+                .state(rule)
+                .matched
+                .get_or_init(counter)
+                .inc();
+        }
+    }
+
+    /// A limit without a name is told by its rule's key and its unit, since a rule's path may hold clients' values.
+    fn record_limit_refusal(
+        &self,
+        Decided {
+            domain,
+            decision,
+            matched,
+            ..
+        }: &Decided<'_, '_>,
+        status: &LimitStatus,
+    ) {
+        let limit = match (&status.matched.name, decision.rule(matched)) {
+            (Some(name), _) => name.to_string(),
+            (None, Some(rule)) => format!("{} per {}", rule.key, status.matched.unit.name()),
+            (None, None) => "override".to_owned(),
+        };
+        self.metrics
+            .limit_refusals
+            .with_label_values(&[&*String::from_utf8_lossy(domain), &limit])
+            .inc();
+    }
+
+    /// Drops the clients' values that the metrics and the samples hold.
+    pub fn forget_values(&self) {
+        self.samples.clear();
+        self.metrics.series.remove_named_by_callers();
+    }
+
     fn record_miss(&self, decided: &Decided<'_, '_>, now: Instant) {
-        if decided
-            .decision
-            .active
-            .rules
-            .domain(decided.domain)
-            .is_none()
-        {
+        let rules = decided.decision.rules();
+        if let Some(domain) = rules.domain(decided.domain) {
+            // A rule with no limit exempts its descriptors on purpose.
+            let is_exempt = rules
+                .find(domain, decided.descriptor.entries())
+                .is_some_and(|rule| rules.is_terminal(rule.id));
+            self.metrics
+                .descriptors
+                .with_label_values(&[&*domain.name, if is_exempt { "yes" } else { "no" }])
+                .inc();
+        } else {
             let series =
                 self.metrics
                     .series
@@ -246,7 +303,7 @@ impl Observers {
     }
 
     /// Adds to the console's figures, which count calls, and logs a refusal.
-    fn record_answer(&self, decided: &Decided<'_, '_>, now: Instant) {
+    fn record_answer(&self, call: &Call<'_>, decided: &Decided<'_, '_>, now: Instant) {
         let Decided {
             domain,
             descriptor,
@@ -260,11 +317,34 @@ impl Observers {
         });
         if rule_answered && let Some(rule) = decision.rule(matched) {
             let calls = &decision.active.state(rule).calls;
-            calls.add(refusal.map(|refusal| refusal.cause), now - self.started);
+            let earlier_calls = calls.add(refusal.map(|refusal| refusal.cause), now - self.started);
+            let hits = descriptor
+                .cost
+                .asked_hits()
+                .unwrap_or(0)
+                .clamp(1, MAX_COUNT);
+            let client = || {
+                decided
+                    .masked()
+                    .folded(decision.active.client_settings(domain))
+            };
+            self.samples.note_call(
+                domain,
+                client,
+                || decision.rule_path(matched),
+                hits,
+                earlier_calls,
+                now,
+            );
         }
         let Some(refusal) = refusal else {
             return;
         };
+        if refusal.cause == RefusalCause::Limit
+            && let Some(status) = refusal.limit
+        {
+            self.record_limit_refusal(decided, status);
+        }
         self.samples.note_refusal(
             domain,
             || decided.masked(),
@@ -273,7 +353,7 @@ impl Observers {
             now,
         );
         if let Some(history) = &self.history {
-            history.note(domain, descriptor, decision, &refusal, now);
+            history.note(call, decision, &refusal, now);
         }
         if tracing::enabled!(tracing::Level::INFO)
             && let Some(more) = self.refusal_log.admit()

@@ -34,15 +34,6 @@ impl RefusalCause {
             Self::FailurePolicy => "failure_policy",
         }
     }
-
-    /// The cause under which a ranking counts this one. Limits and blocks are both refusals by the
-    /// rules, so they count together.
-    pub fn group(self) -> Self {
-        match self {
-            Self::Block => Self::Limit,
-            other => other,
-        }
-    }
 }
 
 impl Decision {

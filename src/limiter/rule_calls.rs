@@ -30,8 +30,8 @@ pub struct CallCounts {
 }
 
 impl RuleCalls {
-    /// Counts a call that came when the limiter had run for `uptime`.
-    pub fn add(&self, refusal: Option<RefusalCause>, uptime: Duration) {
+    /// Counts a call that came when the limiter had run for `uptime`. Returns how many came before it in its period.
+    pub fn add(&self, refusal: Option<RefusalCause>, uptime: Duration) -> u64 {
         let period = period_at(uptime);
         if self.period.load(Relaxed) < period {
             self.begin_period(period);
@@ -42,6 +42,8 @@ impl RuleCalls {
             Some(_) => &self.refused,
         };
         count.fetch_add(1, Relaxed);
+        self.sum()
+            .saturating_sub(self.sum_at_period.load(Relaxed) + 1)
     }
 
     pub fn counts(&self, uptime: Duration) -> CallCounts {

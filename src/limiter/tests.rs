@@ -344,7 +344,11 @@ async fn samples_stay_small_and_find_the_most_refused_client_in_a_flood() {
         ),
         (128, "user=greedy", 32)
     );
-    assert!((1000..3000).contains(&clients[0].calls), "{:?}", clients[0]);
+    assert!(
+        (1000..3000).contains(&clients[0].calls()),
+        "{:?}",
+        clients[0]
+    );
     assert!(
         rig.limiter
             .observers

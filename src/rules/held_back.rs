@@ -11,8 +11,8 @@ use crate::rules::{Document, RuleSet};
 
 #[derive(Debug, Default)]
 pub struct HeldBack {
-    /// How many files are not in force as they now stand.
-    pub files: usize,
+    /// The files that are not in force as they now stand.
+    pub files: Vec<String>,
     /// There is a message for each group of files that did not load.
     pub causes: Vec<String>,
     /// The domains that those files name.
@@ -25,7 +25,7 @@ impl RuleSet {
     /// Whether the domain has no rules because its file has never loaded.
     pub(crate) fn is_held_back(&self, domain: &[u8]) -> bool {
         let held = &self.held_back;
-        held.files > 0 && self.domain(domain).is_none() && {
+        !held.files.is_empty() && self.domain(domain).is_none() && {
             let name = String::from_utf8_lossy(domain);
             held.domains.contains(&*name)
                 || held

@@ -190,8 +190,12 @@ impl App {
         metrics.client_records_stranded.reset();
         let active = self.limiter.active().ok();
         metrics.pool_level.reset();
+        metrics.file_held_back.reset();
         metrics.rules_info.reset();
         if let Some(active) = &active {
+            for file in &active.rules.held_back.files {
+                metrics.file_held_back.with_label_values(&[file]).set(1);
+            }
             metrics
                 .rules_info
                 .with_label_values(&[&active.rules.digest])

@@ -66,7 +66,7 @@ fn accept(app: &Arc<App>, Loaded { rules, warnings }: Loaded) {
     for warning in shown.iter().chain(&losses) {
         tracing::warn!("{warning}");
     }
-    let (files_held_back, causes) = (rules.held_back.files, rules.held_back.causes.clone());
+    let (files_held_back, causes) = (rules.held_back.files.len(), rules.held_back.causes.clone());
     for cause in causes.iter().take(MAX_WARNINGS) {
         tracing::error!("{cause}");
     }
@@ -78,7 +78,7 @@ fn accept(app: &Arc<App>, Loaded { rules, warnings }: Loaded) {
         .is_ok_and(|old| rules.has_new_secrets(&old.rules));
     if let Some(old) = app.limiter.install(rules) {
         if has_new_secrets {
-            forget_values(app);
+            app.limiter.observers.forget_values();
         }
         let app = app.clone();
         tokio::task::spawn_blocking(move || {
@@ -86,7 +86,7 @@ fn accept(app: &Arc<App>, Loaded { rules, warnings }: Loaded) {
             drop(old);
             // The calls that were under way still went by the old rules.
             if has_new_secrets {
-                forget_values(&app);
+                app.limiter.observers.forget_values();
             }
         });
     }
@@ -113,12 +113,6 @@ fn accept(app: &Arc<App>, Loaded { rules, warnings }: Loaded) {
     load.error = (!causes.is_empty()).then(|| causes.join("\n\n"));
     load.warnings = shown;
     load.warning_count = warnings.iter().map(|warning| warning.count).sum();
-}
-
-/// Drops the clients' values that the metrics and the console hold, since some have become secret.
-fn forget_values(app: &App) {
-    app.limiter.observers.samples.clear();
-    app.metrics.series.remove_named_by_callers();
 }
 
 fn refuse(app: &App, error: &anyhow::Error) {

@@ -14,8 +14,11 @@ mod http2;
 mod listener;
 mod loads;
 mod protobuf;
+mod ratelimit_fields;
+mod refusal_body;
 mod rls;
 mod settings;
+mod top;
 mod trace;
 mod v1;
 mod webhooks;
@@ -29,14 +32,15 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::time::{interval, sleep, timeout};
 
-pub use self::access::{Verb, check_name, token_sha256};
+pub use self::access::{Callers, Verb, check_name, token_sha256};
 use self::app::App;
 use self::certificates::Certificates;
 pub use self::clients::change_of;
 pub use self::grpc::Method;
 use self::listener::Listener;
 pub use self::settings::{
-    AccessSettings, ApiSettings, GrpcSettings, HostAndPort, Settings, StoreChoice, WebhookSettings,
+    AccessSettings, ApiSettings, GrpcSettings, HostAndPort, RefusalBody, Settings, StoreChoice,
+    WebhookSettings,
 };
 use crate::source::{self, Source};
 use crate::telemetry::statsd::Exporter;

@@ -77,7 +77,9 @@ pub struct ApiSettings {
     /// The same for the request that Envoy forwards.
     pub request_headers: Option<[String; 3]>,
     pub per_unit_headers: bool,
-    pub refusal_body: bool,
+    /// Send the IETF's `RateLimit` and `RateLimit-Policy` fields.
+    pub ratelimit_fields: bool,
+    pub refusal_body: Option<RefusalBody>,
     pub refusal_metadata: bool,
     pub dynamic_metadata: bool,
     pub trusted_proxies: Vec<IpNet>,
@@ -87,6 +89,14 @@ pub struct ApiSettings {
     pub health_needs_rules: bool,
     /// `/healthcheck` fails while the store is away.
     pub health_needs_store: bool,
+}
+
+/// The form of the body that a refused client gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RefusalBody {
+    Json,
+    /// Problem details, by RFC 9457.
+    Problem,
 }
 
 #[derive(Clone, Debug)]

@@ -182,6 +182,14 @@ pub fn message(decision: &Decision) -> String {
         (verdict, ..) if decision.is_held_back() => {
             format!("{}, because a rule file is held back", verdict.name())
         }
+        (Verdict::Shadowed, ..)
+            if decision
+                .refusal()
+                .and_then(|refusal| refusal.limit)
+                .is_some_and(LimitStatus::is_dry_run) =>
+        {
+            "allowed, though a dry_run limit is over".to_owned()
+        }
         (Verdict::Shadowed, ..) => "allowed, by shadow mode".to_owned(),
         _ if !decision.has_domain => "allowed, because no rules have this domain".to_owned(),
         (verdict, ..) => verdict.name().to_owned(),

@@ -68,8 +68,13 @@ struct Backlog {
 impl Poster {
     pub fn new(settings: WebhookSettings, limiter: Arc<Limiter>) -> anyhow::Result<Self> {
         read_key(&settings)?;
-        let client = reqwest::Client::builder()
-            .tls_backend_preconfigured(ClientTls::default().config()?)
+        // Plain HTTP needs no authorities, and so works on a machine that has none.
+        let client = if settings.url.scheme() == "http" {
+            reqwest::Client::builder().tls_certs_only([])
+        } else {
+            reqwest::Client::builder().tls_backend_preconfigured(ClientTls::default().config()?)
+        };
+        let client = client
             .redirect(reqwest::redirect::Policy::none())
             .timeout(POST_TIMEOUT);
         Ok(Self {

@@ -4,11 +4,21 @@ use smallvec::smallvec;
 
 use super::app::App;
 use super::v1;
-use crate::limiter::{ActiveRules, Api, Call, ClientLog, Descriptor, Error, History, Invalid};
+use crate::limiter::{
+    ActiveRules, Api, Call, ClientLog, Decision, Descriptor, Error, History, Invalid,
+};
 use crate::rules::{ClientId, DescriptorEntry, Explanation, Masked};
 use crate::store::Failure;
 use crate::time::show_time;
 use crate::wire::headgate::v1 as wire;
+
+/// What is known of one client.
+pub struct Told {
+    pub story: wire::WhyResponse,
+    pub explanation: Explanation,
+    /// Where its limits stand, if the store could say.
+    pub usage: Option<Decision>,
+}
 
 pub async fn answer(app: &App, request: wire::WhyRequest) -> Result<wire::WhyResponse, Error> {
     let entries: Vec<_> = request
@@ -16,7 +26,7 @@ pub async fn answer(app: &App, request: wire::WhyRequest) -> Result<wire::WhyRes
         .iter()
         .map(|entry| (entry.key.as_bytes(), entry.value.as_bytes()))
         .collect();
-    Ok(tell(app, request.domain.as_bytes(), &entries).await?.0)
+    Ok(tell(app, request.domain.as_bytes(), &entries).await?.story)
 }
 
 /// The rule and the record are worth showing even while the store is away, so that is no error.
@@ -24,7 +34,7 @@ pub async fn tell(
     app: &App,
     domain: &[u8],
     entries: &[DescriptorEntry<'_>],
-) -> Result<(wire::WhyResponse, Explanation), Error> {
+) -> Result<Told, Error> {
     let (limiter, active) = (&app.limiter, app.limiter.active()?);
     let call = Call {
         api: Api::Direct,
@@ -62,8 +72,13 @@ pub async fn tell(
         ..Default::default()
     };
     if story.degraded {
-        return Ok((story, explanation));
+        return Ok(Told {
+            story,
+            explanation,
+            usage: None,
+        });
     }
+    let mut known_usage = None;
 
     match limiter.admin("").inspect(&call).await {
         Ok(usage) if usage.may_be_of_an_id(&call) => story.cause = Invalid::SecretAsId.to_string(),
@@ -75,6 +90,7 @@ pub async fn tell(
                 .map(|status| status.reading.after)
                 .sum();
             story.degraded = usage.degraded;
+            known_usage = Some(usage).filter(|usage| !usage.degraded);
         }
         Err(Error::Store(_)) => story.degraded = true,
         Err(Error::Invalid(cause @ Invalid::SecretAsId)) => story.cause = cause.to_string(),
@@ -86,7 +102,11 @@ pub async fn tell(
             Err(_) => story.degraded = true,
         }
     }
-    Ok((story, explanation))
+    Ok(Told {
+        story,
+        explanation,
+        usage: known_usage,
+    })
 }
 
 /// The console shows a secret value as its ID, so a value that spells an ID is also looked up as one.

@@ -62,7 +62,7 @@ impl IsolatingLoader {
         let mut versions = self.versions(files);
         for file in &mut versions {
             if let Some(cause) = file.now.and_then(|now| trespasses.get(&*now.name)) {
-                held_back.files += 1;
+                held_back.files.push(file.path.display().to_string());
                 held_back.causes.push(cause.clone());
                 // What it was before stays in force, unless that was a trespass too.
                 let was_own =
@@ -167,7 +167,10 @@ impl Group<'_> {
     fn hold_back(self, cause: &str, owners: &Owners, held_back: &mut HeldBack) {
         let is_changed =
             |file: &&Versions<'_>| file.unreadable.is_some() || file.now != file.in_force;
-        held_back.files += self.files.iter().filter(is_changed).count();
+        let changed = self.files.iter().filter(is_changed);
+        held_back
+            .files
+            .extend(changed.map(|file| file.path.display().to_string()));
         let subject = if self.domains.is_empty() {
             let owned: Vec<_> = self
                 .files
@@ -270,7 +273,7 @@ mod tests {
         let names: Vec<_> = names
             .map(|it| format!("{}:{}", it.domain, it.key))
             .collect();
-        (names.join(" "), rules.held_back.files)
+        (names.join(" "), rules.held_back.files.len())
     }
 
     #[test]

@@ -57,7 +57,7 @@ pub struct Period {
 pub enum Placement {
     /// A new one, which cuts the one before it short.
     Exact = 0,
-    /// A new one, which starts no sooner than the one before it ends.
+    /// A new one, which starts when the one before it ends, or at its first call if that is sooner.
     AfterEarlier = 1,
     /// One that it overlaps, or else a new one.
     Overlapping = 2,
@@ -264,7 +264,7 @@ impl Row {
             if entry.placement == Placement::Exact {
                 old.start > start
             } else {
-                old.end > end
+                old.start > entry.first_at || old.stamp >= end
             }
         };
         let position = self.periods.iter().take_while(later).count();
@@ -272,7 +272,8 @@ impl Row {
             Some(earlier) if entry.placement == Placement::Exact => {
                 earlier.end = earlier.end.min(start)
             }
-            Some(earlier) => start = start.max(earlier.end),
+            // After an edit of the rules, a new period can begin while the last is under way.
+            Some(earlier) => start = start.max(earlier.end.min(entry.first_at)),
             None => {}
         }
         self.periods.insert(

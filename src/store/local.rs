@@ -20,6 +20,11 @@ pub trait LocalTables: Send + Sync + 'static {
         &self,
         work: impl FnOnce(&mut dyn Transaction) -> Result<T, Failure> + Send + 'static,
     ) -> Answer<'_, T>;
+
+    /// See [`Tables::scrub`].
+    fn scrub(&self) -> Answer<'_, ()> {
+        Box::pin(std::future::ready(Ok(())))
+    }
 }
 
 pub trait Transaction {
@@ -45,6 +50,9 @@ impl<T> LocalState<T> {
 }
 
 impl<T: LocalTables> Tables for LocalState<T> {
+    fn scrub(&self) -> Answer<'_, ()> {
+        self.0.scrub()
+    }
     fn get(&self, table: &str, fields: Vec<Bytes>) -> Answer<'_, Vec<Bytes>> {
         let table = table.to_owned();
         self.0.run(move |tables| {

@@ -135,7 +135,10 @@ impl Synced {
     }
 
     fn exchange(self: &Arc<Self>, due_by: Micros) -> impl Future<Output = ()> + use<> {
-        let is_away = self.is_away.load(Relaxed);
+        // A sum that is sent to a store which is known to be down would be lost, though it never left.
+        let is_down =
+            || !self.tallies.lock().due.is_empty() && self.store.health().failure().is_some();
+        let is_away = self.is_away.load(Relaxed) || is_down();
         let exchanges = self
             .tallies
             .lock()
@@ -466,7 +469,10 @@ impl Counters for Arc<Synced> {
 
     fn flush(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {
-            while !self.tallies.lock().due.is_empty() && !self.is_away.load(Relaxed) {
+            while !self.tallies.lock().due.is_empty()
+                && !self.is_away.load(Relaxed)
+                && self.store.health().failure().is_none()
+            {
                 self.exchange(Micros::MAX).await;
             }
         })

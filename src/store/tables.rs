@@ -29,6 +29,11 @@ pub trait Tables: Send + Sync {
     /// Adds a batch to a partition of a ledger, if it has its writer's next number.
     fn bill(&self, table: &str, batch: Batch) -> Answer<'_, Receipt>;
 
+    /// Overwrites what a file of this process still holds of the values that were removed.
+    fn scrub(&self) -> Answer<'_, ()> {
+        Box::pin(std::future::ready(Ok(())))
+    }
+
     /// How many keys the store has evicted since it started, or `None` if it will not say.
     fn evictions(&self) -> Answer<'_, Option<u64>>;
 

@@ -89,6 +89,9 @@ pub struct Metrics {
     pub rules_info: IntGaugeVec,
     pub ledger_thresholds: IntCounterVec,
     pub dry_run_refusals: IntCounterVec,
+    pub limit_refusals: IntCounterVec,
+    pub descriptors: IntCounterVec,
+    pub unknown_domain_calls: IntCounter,
     pub reservations_opened: IntCounter,
     pub reservations_settled: IntCounter,
     pub reservations_timed_out: IntCounter,
@@ -107,6 +110,7 @@ pub struct Metrics {
     pub bad_loads: IntCounter,
     pub rules: IntGauge,
     pub files_held_back: IntGauge,
+    pub file_held_back: IntGaugeVec,
     pub last_load_ok: IntGauge,
     pub last_load_time: IntGauge,
 }
@@ -353,6 +357,25 @@ impl Metrics {
                 "headgate_ledger_thresholds_total",
                 &["domain", "limit", "percent"],
                 "Counts that crossed a percentage of log_at.",
+            ),
+            limit_refusals: counters_by(
+                "headgate_limit_refusals_total",
+                &["domain", "limit"],
+                "Refusals, by the limit that refused.",
+            ),
+            descriptors: counters_by(
+                "headgate_descriptors_total",
+                &["domain", "matched"],
+                "Descriptors, by whether a rule matched them.",
+            ),
+            unknown_domain_calls: counter(
+                "headgate_unknown_domain_calls_total",
+                "Calls that named a domain with no rules.",
+            ),
+            file_held_back: gauges(
+                "headgate_rule_file_held_back",
+                "file",
+                "It is 1 for each rule file that is held back.",
             ),
             dry_run_refusals: counters_by(
                 "headgate_dry_run_refusals_total",

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
-use reqwest::blocking::Client;
+use reqwest::blocking::{Client, ClientBuilder};
 use url::Url;
 
 use crate::cli::value;
@@ -48,7 +48,7 @@ impl Credentials {
 
     /// A client that presents these credentials with every request to `server`.
     pub fn client(&self, server: &Url) -> anyhow::Result<Client> {
-        let mut builder = Client::builder();
+        let mut builder = client_for(server);
         if let Some(file) = &self.token_file {
             let headers = HeaderMap::from_iter([(AUTHORIZATION, bearer(file)?)]);
             builder = builder.default_headers(headers);
@@ -67,6 +67,15 @@ impl Credentials {
             builder = builder.tls_backend_preconfigured(tls.config()?);
         }
         Ok(builder.build()?)
+    }
+}
+
+/// Plain HTTP needs no authorities, and so works on a machine that has none.
+pub fn client_for(server: &Url) -> ClientBuilder {
+    if server.scheme() == "http" {
+        Client::builder().tls_certs_only([])
+    } else {
+        Client::builder()
     }
 }
 

@@ -211,6 +211,16 @@ fn show(descriptor: &Descriptor, secret_keys: &[String]) -> String {
     show_descriptor(masked.entries())
 }
 
+fn left(limit: &Limit) -> String {
+    if limit.unlimited || limit.unlimited_overage {
+        "unlimited".into()
+    } else if limit.credit != 0 || limit.overage > 0 {
+        format!("{} in all", limit.remaining)
+    } else {
+        format!("{} of {}", limit.remaining, limit.size)
+    }
+}
+
 pub(super) fn write_limits(
     out: &mut impl Write,
     descriptors: &[String],
@@ -283,7 +293,7 @@ pub(super) fn write_limits(
             limit.name.clone(),
             rate,
             limit.used.to_string(),
-            format!("{} of {}", limit.remaining, limit.size),
+            left(limit),
             value::show_duration(Duration::from_millis(limit.reset_ms)),
             state.join(", "),
         ]

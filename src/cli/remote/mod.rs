@@ -2,13 +2,14 @@
 
 pub mod backup;
 pub mod client;
-mod credentials;
+pub mod credentials;
 pub mod decisions;
 pub mod events;
 pub mod ledger;
 mod purchases;
 pub mod server;
-mod transfer;
+pub mod top;
+pub mod transfer;
 pub mod why;
 
 use std::io::Write;

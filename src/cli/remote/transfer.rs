@@ -1,7 +1,7 @@
 //! `headgate client export` and `import`. The file has one `Client` message a line, as JSON.
 
 use std::io::{BufWriter, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use ahash::AHashMap;
@@ -89,26 +89,9 @@ pub fn export(args: ExportArgs) -> anyhow::Result<ExitCode> {
 
 pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
     let name = args.file.display();
-    let mut bytes = Vec::new();
-    if args.file.as_os_str() == "-" {
-        std::io::stdin().read_to_end(&mut bytes)?;
-    } else {
-        bytes = std::fs::read(&args.file).with_context(|| format!("cannot read {name}"))?;
-    }
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_malformed, "{name} is not UTF-8");
-    ensure!(
-        !text.trim_start().starts_with('['),
-        "{name} is a JSON array, and an import takes one object a line; `jq -c '.[]'` converts it"
-    );
-    ensure!(
-        text.trim().is_empty() || text.trim_start().starts_with('{'),
-        r#"{name} is not JSON. An import takes one object a line, such as {{"key": "tenant", "value": "acme", "plan": "pro"}}, and not CSV"#
-    );
-    let lines: Vec<_> = (1..)
-        .zip(text.lines())
-        .filter(|(_, line)| !line.trim().is_empty())
-        .collect();
+    let text = read_text(&args.file)?;
+    let lines = numbered_lines(&text);
+
     let (server, batches) = (args.server.connect()?, batches(&lines));
 
     let progress = progress("{msg} {wide_bar} {human_pos} of {human_len}")?;
@@ -165,6 +148,44 @@ pub fn import(args: ImportArgs) -> anyhow::Result<ExitCode> {
         )?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Reads a whole export.
+pub fn read_clients(path: &Path) -> anyhow::Result<Vec<Client>> {
+    let parse =
+        |(number, line)| parse_line(line).with_context(|| format!("{}:{number}", path.display()));
+    numbered_lines(&read_text(path)?)
+        .into_iter()
+        .map(parse)
+        .collect()
+}
+
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    if path == "-" {
+        std::io::stdin().read_to_end(&mut bytes)?;
+    } else {
+        bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
+    }
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{name} is not UTF-8");
+    ensure!(
+        !text.trim_start().starts_with('['),
+        "{name} is a JSON array, and an import takes one object a line; `jq -c '.[]'` converts it"
+    );
+    ensure!(
+        text.trim().is_empty() || text.trim_start().starts_with('{'),
+        r#"{name} is not JSON. An import takes one object a line, such as {{"key": "tenant", "value": "acme", "plan": "pro"}}, and not CSV"#
+    );
+    Ok(text.into_owned())
+}
+
+fn numbered_lines(text: &str) -> Vec<(usize, &str)> {
+    (1..)
+        .zip(text.lines())
+        .filter(|(_, line)| !line.trim().is_empty())
+        .collect()
 }
 
 /// An error names the field that it is about.

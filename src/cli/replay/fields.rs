@@ -1,8 +1,7 @@
-//! The flags that name the fields of a JSON log.
+//! The flags that name the fields of a log, and make descriptors of them.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 
-use crate::cli::value::Map;
 use crate::rules::{GateSource, parse_descriptor};
 
 /// What `--field` says that a field holds.
@@ -13,18 +12,27 @@ pub enum Meaning {
     Source(GateSource),
 }
 
+/// The key of each entry of a `--descriptor`, and where its value comes from.
+pub type DescriptorPattern = Vec<(String, ValuePattern)>;
+
+#[derive(Clone, PartialEq)]
+pub enum ValuePattern {
+    Constant(String),
+    /// A field of a JSON line. If the line has none, and the name is that of a part of a request, it is that part.
+    Field(String, Option<GateSource>),
+}
+
 #[derive(Default)]
 pub struct NamedFields {
     pub time: Option<String>,
     pub cost: Option<String>,
     pub sources: Vec<(GateSource, String)>,
-    /// Each has the key and the field of its entries.
-    pub descriptors: Vec<Map>,
+    pub descriptors: Vec<DescriptorPattern>,
 }
 
 impl NamedFields {
     /// The last of several fields with one meaning wins.
-    pub fn new(fields: Vec<(Meaning, String)>, descriptors: Vec<Map>) -> Self {
+    pub fn new(fields: Vec<(Meaning, String)>, descriptors: Vec<DescriptorPattern>) -> Self {
         let mut named = Self::default();
         for (meaning, field) in fields {
             match meaning {
@@ -43,10 +51,23 @@ impl NamedFields {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.time.is_none()
-            && self.cost.is_none()
-            && self.sources.is_empty()
-            && self.descriptors.is_empty()
+        !self.names_fields() && self.descriptors.is_empty()
+    }
+
+    /// Whether `--field` was given.
+    pub fn names_fields(&self) -> bool {
+        self.time.is_some() || self.cost.is_some() || !self.sources.is_empty()
+    }
+
+    /// The parts of a request that the descriptors may be made of.
+    pub fn descriptor_sources(&self) -> impl Iterator<Item = GateSource> {
+        self.descriptors
+            .iter()
+            .flatten()
+            .filter_map(|(_, value)| match value {
+                ValuePattern::Field(_, source) => source.clone(),
+                ValuePattern::Constant(_) => None,
+            })
     }
 
     pub fn of_source(&self, source: &GateSource) -> Option<&str> {
@@ -64,25 +85,28 @@ pub fn field(text: &str) -> anyhow::Result<(Meaning, String)> {
     let meaning = match meaning {
         "time" => Meaning::Time,
         "cost" => Meaning::Cost,
-        "client_ip" => Meaning::Source(GateSource::ClientIp),
-        "path" => Meaning::Source(GateSource::Path),
-        "method" => Meaning::Source(GateSource::Method),
-        "host" => Meaning::Source(GateSource::Host),
-        _ => {
-            let Some(name) = meaning.strip_prefix("header:") else {
-                bail!(
-                    "expected time, cost, client_ip, path, method, host or header:NAME before the `=`; \
-                     for a key of the rules, use --descriptor {text}"
-                );
-            };
-            Meaning::Source(GateSource::Header(name.parse()?))
-        }
+        _ => Meaning::Source(source(meaning).with_context(|| {
+            format!(
+                "expected time, cost, client_ip, path, method, host or header:NAME before the `=`; \
+                 for a key of the rules, use --descriptor {text}"
+            )
+        })?),
     };
     Ok((meaning, field.to_owned()))
 }
 
+fn source(name: &str) -> Option<GateSource> {
+    Some(match name {
+        "client_ip" => GateSource::ClientIp,
+        "path" => GateSource::Path,
+        "method" => GateSource::Method,
+        "host" => GateSource::Host,
+        _ => GateSource::Header(name.strip_prefix("header:")?.parse().ok()?),
+    })
+}
+
 /// Reads the value of `--descriptor`.
-pub fn descriptor(text: &str) -> anyhow::Result<Map> {
+pub fn descriptor(text: &str) -> anyhow::Result<DescriptorPattern> {
     let entries = parse_descriptor(text)?;
     ensure!(
         entries
@@ -90,7 +114,14 @@ pub fn descriptor(text: &str) -> anyhow::Result<Map> {
             .all(|(key, field)| !key.is_empty() && !field.is_empty()),
         "expected KEY=FIELD, such as tenant=tenant_id"
     );
-    Ok(entries)
+    let pattern = |(key, value): (String, String)| match value.strip_prefix('=') {
+        Some(constant) => (key, ValuePattern::Constant(constant.into())),
+        None => {
+            let source = source(&value);
+            (key, ValuePattern::Field(value, source))
+        }
+    };
+    Ok(entries.into_iter().map(pattern).collect())
 }
 
 /// The source in words, to follow "from" or "lacks".

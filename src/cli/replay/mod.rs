@@ -5,8 +5,11 @@ mod coverage;
 mod fields;
 mod formats;
 mod lines;
+mod log;
+mod records;
 mod report;
 mod request;
+pub mod suggest;
 mod tally;
 mod trial;
 mod unmatched;
@@ -16,23 +19,22 @@ mod tests;
 
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 
 use self::comparison::Comparison;
 use self::coverage::Coverage;
-use self::fields::{Meaning, NamedFields};
-use self::formats::{Parser, Record};
-use self::lines::{Line, Lines};
+use self::log::{Flaws, Log, LogArgs, Timed};
+use self::records::Export;
 use self::report::Report;
 use self::request::FORWARDED_FOR;
 use self::tally::Tally;
 use self::trial::Trial;
 use super::check::RuleArgs;
 use super::simulation::Simulation;
-use super::value::{self, Map, Networks};
+use super::value;
 use crate::limiter;
 use crate::memory_limit::MemoryLimit;
 use crate::rules::{GateSource, Problems, RuleSet};
@@ -41,7 +43,7 @@ use crate::source::manifests;
 #[derive(clap::Args)]
 #[command(mut_args = value::conventions)]
 #[command(
-    after_help = r#"It reads the access logs of Envoy, Envoy Gateway, Istio, nginx, Apache, Caddy, Traefik and AWS ALB. The domain's
+    after_help = r#"It reads the access logs of Envoy, Envoy Gateway, Istio, nginx, Apache, Caddy, Traefik, HAProxy and AWS ALB. The domain's
 `gate` section turns their lines into descriptors. A line may also be a call in JSON, such as
   {"time": "2025-03-01T12:00:00Z", "domain": "shop", "descriptors": ["user=ada"], "cost": 1}
 
@@ -61,16 +63,11 @@ pub struct Args {
     /// The domain of lines that name none [default: the rules' only domain]
     #[arg(long)]
     domain: Option<String>,
-    /// The field of a JSON log that holds time, cost, client_ip, path, method, host or header:NAME
-    #[arg(long = "field", value_name = "SOURCE=FIELD", value_parser = fields::field)]
-    fields: Vec<(Meaning, String)>,
-    /// Make a descriptor from the fields of a JSON log, such as tenant=tenant_id,user=auth.user
-    #[arg(long = "descriptor", value_name = "KEY=FIELD,...", value_parser = fields::descriptor)]
-    descriptors: Vec<Map>,
-    /// Networks to pass over when looking for the client in X-Forwarded-For, between commas, or `none`
-    #[arg(long, env = "HEADGATE_TRUSTED_PROXIES", value_name = "NETWORKS", default_value = value::LOOPBACK)]
-    #[arg(value_parser = value::networks)]
-    trusted_proxies: Networks,
+    /// The output of `headgate client export`, which gives clients their plans, sizes and blocks
+    #[arg(long, value_name = "[DOMAIN=]FILE")]
+    records: Vec<Export>,
+    #[command(flatten)]
+    log: LogArgs,
     /// Refuse a call only when all of its descriptors are over their limits
     #[arg(long, env = "QUOTA_MODE")]
     quota_mode: bool,
@@ -86,13 +83,10 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// The log, or - for standard input
-    log: PathBuf,
 }
 
 /// The simulated limiters and the running totals of one replay.
 struct Replay {
-    parser: Parser,
     trial: Trial,
     coverage: Coverage,
     /// The old rules have a gate of their own, which may need other things of the log.
@@ -100,10 +94,13 @@ struct Replay {
     tally: Tally,
     /// The lines in a text format, to which named fields do not apply.
     text_lines: u64,
+    record_warnings: Vec<String>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let inputs = [&args.rules, &args.log].into_iter().chain(&args.against);
+    let inputs = [&args.rules, &args.log.path]
+        .into_iter()
+        .chain(&args.against);
     ensure!(
         inputs.filter(|path| *path == "-").count() <= 1,
         "only one of --rules, --against and the log can be standard input"
@@ -115,14 +112,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::FAILURE);
         }
     };
-    replay
-        .read(&args.log)
-        .with_context(|| format!("cannot replay {}", args.log.display()))?;
-    for warning in replay.warnings() {
+    let mut log = Log::new(&args.log, replay.sources().cloned());
+    log.read(&args.log, |timed, flaws| replay.run(&timed, flaws))?;
+    for warning in replay.warnings(&log) {
         writeln!(io::stderr(), "warning: {warning}")?;
     }
 
-    let report = replay.report(args.top.into());
+    let report = replay.report(log.flaws, args.top.into());
     let mut out = io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
@@ -154,7 +150,11 @@ impl Args {
             ..Default::default()
         };
         let simulation = Simulation::new(rules, settings, self.max_counters)?;
-        Ok(Trial::new(simulation, domain, self.trusted_proxies.clone()))
+        Ok(Trial::new(
+            simulation,
+            domain,
+            self.log.trusted_proxies.clone(),
+        ))
     }
 }
 
@@ -162,64 +162,53 @@ impl Replay {
     fn new(args: &Args) -> anyhow::Result<Self> {
         let rules = args.loading.load(&args.rules)?.rules;
         let domain = default_domain(&rules, args.domain.clone())?;
-        let trial = args.trial(rules, domain.clone())?;
-        let mut sources: Vec<_> = trial.sources().cloned().collect();
-        let mut against = None;
-        if let Some(path) = &args.against {
-            let old = args.trial(args.loading.load(path)?.rules, domain)?;
-            sources.extend(old.sources().cloned());
+        let mut trial = args.trial(rules, domain.clone())?;
+        let mut old = match &args.against {
+            Some(path) => Some((
+                args.trial(args.loading.load(path)?.rules, domain)?,
+                manifests::name(path),
+            )),
+            None => None,
+        };
+        let mut trials: Vec<_> = [&mut trial]
+            .into_iter()
+            .chain(old.as_mut().map(|(old, _)| old))
+            .collect();
+        let record_warnings = records::load(&args.records, &mut trials)?;
+        let against = old.map(|(old, name)| {
             let coverage = Coverage::new(&old);
-            against = Some((Comparison::new(old, manifests::name(path)), coverage));
-        }
-        let headers = sources.into_iter().filter_map(|(_, source)| match source {
-            GateSource::Header(name) => Some(name),
-            _ => None,
+            (Comparison::new(old, name), coverage)
         });
         Ok(Self {
-            parser: Parser {
-                fields: NamedFields::new(args.fields.clone(), args.descriptors.clone()),
-                headers: headers.collect(),
-            },
             coverage: Coverage::new(&trial),
             trial,
             against,
             tally: Tally::default(),
             text_lines: 0,
+            record_warnings,
         })
     }
 
-    fn read(&mut self, path: &Path) -> anyhow::Result<()> {
-        let mut lines = Lines::open(path)?;
-        while let Some(line) = lines.read()? {
-            self.tally.line += 1;
-            match line {
-                Line::TooLong => self.tally.unreadable("the line is longer than 1 MiB"),
-                Line::Text([]) => {}
-                Line::Text(text) => self.line(text)?,
-            }
-        }
-        self.tally.ensure_something_was_read()
+    /// What the gates of both sets of rules read.
+    fn sources(&self) -> impl Iterator<Item = &GateSource> {
+        let old = self
+            .against
+            .iter()
+            .flat_map(|(comparison, _)| comparison.old.sources());
+        self.trial.sources().chain(old).map(|(_, source)| source)
     }
 
     /// A bad line is counted. The error is for what would make every line bad.
-    fn line(&mut self, text: &[u8]) -> anyhow::Result<()> {
-        let parsed = self.parser.parse(text);
-        if parsed.as_ref().is_ok_and(|record| record.request.is_some()) {
-            ensure!(
-                self.trial.domain.is_some(),
-                "an access log names no domain: give --domain"
-            );
-        }
-        if let Err(error) = parsed.and_then(|record| self.decide(&record)) {
-            self.tally.unreadable(format_args!("{error:#}"));
+    fn run(&mut self, timed: &Timed, flaws: &mut Flaws) -> anyhow::Result<()> {
+        self.trial.ensure_domain(&timed.record)?;
+        if let Err(error) = self.decide(timed) {
+            flaws.add_unreadable(timed.line, format_args!("{error:#}"));
         }
         Ok(())
     }
 
-    fn decide(&mut self, record: &Record) -> anyhow::Result<()> {
-        // Proxies log a request when it ends, so lines can be out of order, but the limiter's
-        // clock must not go back.
-        let now = record.time.max(self.tally.latest());
+    fn decide(&mut self, timed: &Timed) -> anyhow::Result<()> {
+        let (record, now) = (&timed.record, timed.now);
         let outcome = self.trial.decide(record, now)?;
         if let Some((comparison, coverage)) = &mut self.against {
             let old = comparison.old.decide(record, now)?;
@@ -227,14 +216,15 @@ impl Replay {
             coverage.add(record, &comparison.old);
         }
         self.coverage.add(record, &self.trial);
-        self.tally.add(record, &outcome, &self.trial);
+        self.tally.add(timed, &outcome, &self.trial);
         self.text_lines += u64::from(!record.is_json);
         Ok(())
     }
 
-    fn warnings(&self) -> Vec<String> {
-        let fields = &self.parser.fields;
-        let mut warnings = self.coverage.warnings(&self.trial, fields);
+    fn warnings(&self, log: &Log) -> Vec<String> {
+        let fields = &log.parser.fields;
+        let mut warnings = self.record_warnings.clone();
+        warnings.extend(self.coverage.warnings(&self.trial, fields));
         if let Some((comparison, coverage)) = &self.against {
             for warning in coverage.warnings(&comparison.old, fields) {
                 if !warnings.contains(&warning) {
@@ -242,14 +232,14 @@ impl Replay {
                 }
             }
         }
-        if self.text_lines > 0 && !fields.is_empty() {
+        if self.text_lines > 0 && fields.names_fields() {
             warnings.push(format!(
-                "--field and --descriptor did nothing for the lines that are not JSON ({})",
+                "--field did nothing for the lines that are not JSON ({})",
                 self.text_lines
             ));
         }
         for (source, field) in &fields.sources {
-            if !self.is_read(source) {
+            if !self.is_read(source) && !fields.descriptor_sources().any(|used| used == *source) {
                 warnings.push(format!(
                     "--field did nothing for `{field}`, because the gate does not read {}. \
                      To make a descriptor of it, give --descriptor KEY={field}.",
@@ -257,33 +247,21 @@ impl Replay {
                 ));
             }
         }
-        if let Some(line) = self.tally.line_far_ahead() {
-            warnings.push(format!(
-                "line {line} is over an hour ahead of later lines, so they all ran at its time and refusals are \
-                 overstated: sort the log, oldest first"
-            ));
-        }
+        warnings.extend(log.lateness_warning());
         warnings
     }
 
     /// Whether the gate of either set of rules takes anything from `named`.
     fn is_read(&self, named: &GateSource) -> bool {
-        let old = self.against.iter();
-        let old = old.flat_map(|(comparison, _)| comparison.old.sources());
-        self.trial
-            .sources()
-            .chain(old)
-            .any(|(_, source)| match source {
-                GateSource::ClientIp => {
-                    named == source || *named == GateSource::Header(FORWARDED_FOR)
-                }
-                GateSource::Query(_) => *named == GateSource::Path,
-                _ => named == source,
-            })
+        self.sources().any(|source| match source {
+            GateSource::ClientIp => named == source || *named == GateSource::Header(FORWARDED_FOR),
+            GateSource::Query(_) => *named == GateSource::Path,
+            _ => named == source,
+        })
     }
 
-    fn report(self, top: usize) -> Report {
-        let mut report = self.tally.report(&self.trial.simulation, top);
+    fn report(self, flaws: Flaws, top: usize) -> Report {
+        let mut report = self.tally.report(&self.trial.simulation, flaws, top);
         if let Some((comparison, _)) = self.against {
             report.evicted_counters += comparison.old.simulation.evicted();
             report.against = Some(comparison.report(top));

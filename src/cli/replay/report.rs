@@ -23,7 +23,7 @@ pub struct Totals {
     pub denied: u64,
     /// Allowed for want of a rule.
     pub unmatched: u64,
-    /// More than a second earlier than a line before them.
+    /// They came too late to be put in order, and ran more than a second after their time.
     pub out_of_order: u64,
     pub unreadable: u64,
     pub first_unreadable: Vec<Unreadable>,
@@ -150,10 +150,10 @@ impl Report {
             )?;
         }
         for rule in reached.iter().filter(|rule| !rule.top_clients.is_empty()) {
-            let verb = if rule.counts.shadowed > 0 {
-                "shadowed"
-            } else {
-                "refused"
+            let verb = match (rule.counts.refused, rule.counts.shadowed) {
+                (_, 0) => "refused",
+                (0, _) => "shadowed",
+                _ => "refused or shadowed",
             };
             writeln!(out, "\nMost {verb} by {} {}", rule.domain, rule.rule)?;
             for client in &rule.top_clients {

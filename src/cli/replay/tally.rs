@@ -2,35 +2,25 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fmt::Display;
 
 use ahash::AHashMap;
-use anyhow::bail;
 
-use super::formats::Record;
-use super::report::{Client, Counts, MAX_RANKED_CLIENTS, Report, RuleReport, Totals, Unreadable};
+use super::log::{Flaws, Timed};
+use super::report::{Client, Counts, MAX_RANKED_CLIENTS, Report, RuleReport, Totals};
 use super::trial::{Outcome, Trial, borrowed};
 use super::unmatched::Unmatched;
 use crate::cli::simulation::Simulation;
 use crate::limiter::{Match, Verdict};
 use crate::ranking::Ranking;
 use crate::rules::{Effect, RuleId, show_descriptor};
-use crate::time::{Micros, SECOND, show_time};
-
-/// How many unreadable lines are located.
-const MAX_LOCATED: usize = 10;
-const MAX_CAUSE: usize = 200;
+use crate::time::{Micros, show_time};
 
 #[derive(Default)]
 pub struct Tally {
     totals: Totals,
     /// The times of the first call and of the latest.
     span: Option<(Micros, Micros)>,
-    longest_step_back: Micros,
-    /// The line being read, the one with the latest time, and the one that the longest step went back from.
-    pub line: u64,
-    latest_line: u64,
-    leading_line: u64,
+
     rules: AHashMap<RuleId, RuleTally>,
     /// The limits that lines set for descriptors without a rule of their own, by domain.
     overrides: BTreeMap<String, RuleTally>,
@@ -69,32 +59,21 @@ impl RuleTally {
 }
 
 impl Tally {
-    pub fn latest(&self) -> Micros {
-        self.span.map_or(0, |(_, latest)| latest)
-    }
-
-    pub fn unreadable(&mut self, cause: impl Display) {
-        self.totals.unreadable += 1;
-        if self.totals.first_unreadable.len() < MAX_LOCATED {
-            // A cause may quote the line.
-            let cause = cause
-                .to_string()
-                .chars()
-                .filter(|c| !c.is_control())
-                .take(MAX_CAUSE)
-                .collect();
-            self.totals.first_unreadable.push(Unreadable {
-                line: self.line,
-                cause,
-            });
-        }
-    }
-
-    pub fn add(&mut self, record: &Record, outcome: &Outcome, trial: &Trial) {
-        self.call(record.time);
+    pub fn add(
+        &mut self,
+        &Timed {
+            line,
+            now,
+            ref record,
+        }: &Timed,
+        outcome: &Outcome,
+        trial: &Trial,
+    ) {
+        self.totals.calls += 1;
+        self.span = Some((self.span.map_or(now, |(first, _)| first), now));
         let Some(decision) = outcome.matched() else {
             self.totals.unmatched += 1;
-            return self.unmatched.add(self.line, record, outcome, trial);
+            return self.unmatched.add(line, record, outcome, trial);
         };
         match decision.verdict {
             Verdict::Allowed => self.totals.allowed += 1,
@@ -110,44 +89,24 @@ impl Tally {
             };
             counts.calls += 1;
             // A spent quota refuses nothing while another has room.
-            if decision.is_over(matched) && (matched.shadow || !decision.verdict.allows()) {
-                if matched.shadow {
-                    counts.shadowed += 1;
-                } else {
-                    counts.refused += 1;
-                }
-                ranking.add(show_descriptor(borrowed(entries)), 1, ());
+            let is_refused =
+                decision.is_over(matched) && !matched.shadow && !decision.verdict.allows();
+            let is_shadowed = (matched.shadow && decision.is_over(matched))
+                || decision
+                    .limits_of(matched)
+                    .any(|status| status.is_dry_run() && status.reading.over);
+            if is_refused {
+                counts.refused += 1;
+            } else if is_shadowed {
+                counts.shadowed += 1;
+            } else {
+                continue;
             }
+            ranking.add(show_descriptor(borrowed(entries)), 1, ());
         }
     }
 
-    fn call(&mut self, time: Micros) {
-        self.totals.calls += 1;
-        let (_, latest) = self.span.get_or_insert((time, time));
-        if time >= *latest {
-            (*latest, self.latest_line) = (time, self.line);
-        }
-        self.totals.out_of_order += u64::from(*latest - time > SECOND);
-        if *latest - time > self.longest_step_back {
-            (self.longest_step_back, self.leading_line) = (*latest - time, self.latest_line);
-        }
-    }
-
-    /// The line whose time is so far ahead of later ones that it stopped the clock for them.
-    pub fn line_far_ahead(&self) -> Option<u64> {
-        (self.longest_step_back > 3600 * SECOND).then_some(self.leading_line)
-    }
-
-    pub fn ensure_something_was_read(&self) -> anyhow::Result<()> {
-        match self.totals.first_unreadable.first() {
-            Some(Unreadable { line, cause }) if self.totals.calls == 0 => {
-                bail!("no line is readable; line {line}: {cause}")
-            }
-            _ => Ok(()),
-        }
-    }
-
-    pub fn report(mut self, simulation: &Simulation, top: usize) -> Report {
+    pub fn report(mut self, simulation: &Simulation, flaws: Flaws, top: usize) -> Report {
         let set = &simulation.active.rules;
         let mut rules = Vec::new();
         for rule in set.rules() {
@@ -169,10 +128,15 @@ impl Tally {
             Reverse((counts.refused + counts.shadowed, counts.calls))
         });
         Report {
-            totals: self.totals,
+            totals: Totals {
+                out_of_order: flaws.late,
+                unreadable: flaws.unreadable,
+                first_unreadable: flaws.first_unreadable,
+                ..self.totals
+            },
             from: self.span.map(|(first, _)| show_time(first)),
             to: self.span.map(|(_, latest)| show_time(latest)),
-            longest_step_back_ms: self.longest_step_back / 1000,
+            longest_step_back_ms: flaws.longest_delay / 1000,
             evicted_counters: simulation.evicted(),
             rules,
             unmatched_causes: self.unmatched.report(),

@@ -4,6 +4,7 @@
 use clap::Parser as _;
 use fastrand::Rng;
 
+use super::formats::Parser;
 use super::formats::tests::SAMPLES;
 use super::*;
 
@@ -80,12 +81,16 @@ fn every_damaged_line_is_accounted_for_and_safe_to_show() {
         let words = ["replay", "--top=1000", "--rules", &rules, "-"];
         let args = Command::parse_from([&words[..], flags[round % flags.len()]].concat()).args;
         let mut replay = Replay::new(&args).unwrap();
+        let mut log = Log::new(&args.log, replay.sources().cloned());
+        let mut run = |timed, flaws: &mut Flaws| replay.run(&timed, flaws);
         for _ in 0..LINES_PER_ROUND {
-            replay.line(&damaged_line(&mut random)).unwrap();
+            log.add(lines::Line::Text(&damaged_line(&mut random)), &mut run)
+                .unwrap();
         }
+        log.finish(&mut run).unwrap();
 
-        let mut shown = replay.warnings().join("\n").into_bytes();
-        let report = replay.report(args.top.into());
+        let mut shown = replay.warnings(&log).join("\n").into_bytes();
+        let report = replay.report(log.flaws, args.top.into());
         report.write(&mut shown).unwrap();
         let shown = String::from_utf8(shown).unwrap();
         let is_harmless = |letter: char| letter == '\n' || !letter.is_control();

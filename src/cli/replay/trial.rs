@@ -30,6 +30,8 @@ pub type Entries = Vec<(Vec<u8>, Vec<u8>)>;
 pub struct Outcome {
     pub domain: String,
     pub descriptors: Vec<Entries>,
+    /// What each descriptor asked for. A refund or a settle asks for nothing.
+    pub hits: Vec<u64>,
     /// A record that gave no descriptor has none.
     pub decision: Option<Decision>,
 }
@@ -56,6 +58,15 @@ impl Trial {
         };
         trial.needs_gate = trial.lacks_gate() && !trial.top_keys().any(|key| key == DEFAULT_KEY);
         trial
+    }
+
+    /// Fails for a record that shows a mistake which would make every line bad.
+    pub fn ensure_domain(&self, record: &Record) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            record.request.is_none() || self.domain.is_some(),
+            "an access log names no domain: give --domain"
+        );
+        Ok(())
     }
 
     pub fn rules(&self) -> &RuleSet {
@@ -133,10 +144,16 @@ impl Trial {
             .iter()
             .map(|descriptor| owned(&descriptor.masked(&active.rules, call.domain)))
             .collect();
+        let hits = call
+            .descriptors
+            .iter()
+            .map(|descriptor| descriptor.cost.asked_hits().unwrap_or(0))
+            .collect();
         drop(call);
         Ok(Outcome {
             domain,
             descriptors,
+            hits,
             decision,
         })
     }

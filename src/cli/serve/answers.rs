@@ -6,7 +6,7 @@ use crate::cli::value::{self, Networks};
 use crate::limiter::{self, KeyFormat};
 use crate::memory_limit::MemoryLimit;
 use crate::policy::FailurePolicy;
-use crate::server::{AccessSettings, ApiSettings};
+use crate::server::{AccessSettings, ApiSettings, RefusalBody};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -90,6 +90,12 @@ pub struct Args {
     /// Give Envoy a JSON body for each refusal, which names the limit and the wait
     #[arg(long, env = "HEADGATE_REFUSAL_BODY")]
     refusal_body: bool,
+    /// The same as application/problem+json, and at the gate too
+    #[arg(long, env = "HEADGATE_PROBLEM_DETAILS")]
+    problem_details: bool,
+    /// Send the IETF's RateLimit and RateLimit-Policy fields
+    #[arg(long, env = "HEADGATE_RATELIMIT_FIELDS")]
+    ratelimit_fields: bool,
     /// Name the limit that refused a call in dynamic metadata, for Envoy's access log
     #[arg(long, env = "HEADGATE_REFUSAL_METADATA")]
     refusal_metadata: bool,
@@ -190,7 +196,12 @@ impl Args {
                 .limit_request_headers_enabled
                 .then_some(request_headers),
             per_unit_headers: self.limit_per_unit_headers_enabled,
-            refusal_body: self.refusal_body,
+            ratelimit_fields: self.ratelimit_fields,
+            refusal_body: if self.problem_details {
+                Some(RefusalBody::Problem)
+            } else {
+                self.refusal_body.then_some(RefusalBody::Json)
+            },
             refusal_metadata: self.refusal_metadata,
             response_headers: self.limit_response_headers_enabled.then_some(headers),
             dynamic_metadata: self.response_dynamic_metadata,

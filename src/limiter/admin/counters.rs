@@ -9,11 +9,11 @@ use super::given::GivenEntries;
 use crate::clients::{AppliedTerms, unknown};
 use crate::ledger::Usage;
 use crate::limiter::call::Entry;
-use crate::limiter::plan::{Plan, Purpose};
+use crate::limiter::plan::{MatchedLimit, Plan, Purpose};
 use crate::limiter::{ActiveRules, Api, Call, Decision, Descriptor, Error, Invalid};
 use crate::rules::{ClientId, Explanation};
 use crate::store::AnsweredBy;
-use crate::time::show_time;
+use crate::time::{Micros, show_time};
 
 impl Admin<'_> {
     /// Reports what is used of the call's limits. It charges nothing and leaves no trace in metrics.
@@ -109,41 +109,31 @@ impl Admin<'_> {
         Ok(cleared)
     }
 
+    /// The limits that a call will meet at a later time, if no record changes meanwhile.
+    pub fn limits_at(&self, call: &Call<'_>, time: Micros) -> Result<Vec<MatchedLimit>, Error> {
+        let (limiter, active) = (self.limiter, self.limiter.active()?);
+        let given = given_entries(&active, call)?;
+        let call = with_values(call, &given);
+        let plan = Plan::new(
+            active.clone(),
+            &limiter.settings,
+            &limiter.store,
+            &call,
+            Purpose::Usage,
+            Some(time),
+        )?;
+        Ok(plan.limits.into_iter().collect())
+    }
+
     async fn plan_given(
         &self,
         call: &Call<'_>,
         purpose: Purpose,
         deadline: Option<Instant>,
     ) -> Result<Plan, Error> {
-        call.validate()?;
-        let active = self.limiter.active()?;
-        let domain = active.rules.domain(call.domain);
-        let Some((domain, records)) =
-            domain.and_then(|domain| Some((domain, active.records(&domain.name)?)))
-        else {
-            return self.limiter.plan(call, purpose);
-        };
-        let given: Vec<_> = call
-            .descriptors
-            .iter()
-            .map(|descriptor| GivenEntries::new(descriptor.entries(), &domain.clients, records))
-            .collect();
-        if given.iter().any(|given| given.lacks_a_secret) {
-            return Err(Invalid::SecretAsId.into());
-        }
-        let descriptors = given
-            .iter()
-            .zip(&call.descriptors)
-            .map(|(given, descriptor)| Descriptor {
-                entries: given.descriptor().entries,
-                ..descriptor.clone()
-            });
-        let call = Call {
-            descriptors: descriptors.collect(),
-            ..*call
-        };
+        let given = given_entries(&*self.limiter.active()?, call)?;
         self.limiter
-            .plan_with_records(&call, purpose, deadline)
+            .plan_with_records(&with_values(call, &given), purpose, deadline)
             .await
     }
 
@@ -221,6 +211,51 @@ impl Admin<'_> {
             }
         }
         explanation
+    }
+}
+
+/// The entries of each descriptor, in which a record's ID may stand for its value. A domain without records has none.
+fn given_entries<'a>(
+    active: &ActiveRules,
+    call: &Call<'a>,
+) -> Result<Vec<GivenEntries<'a>>, Invalid> {
+    call.validate()?;
+    let domain = active.rules.domain(call.domain);
+    let Some((domain, records)) =
+        domain.and_then(|domain| Some((domain, active.records(&domain.name)?)))
+    else {
+        return Ok(Vec::new());
+    };
+    let given: Vec<_> = call
+        .descriptors
+        .iter()
+        .map(|descriptor| GivenEntries::new(descriptor.entries(), &domain.clients, records))
+        .collect();
+    if given.iter().any(|given| given.lacks_a_secret) {
+        return Err(Invalid::SecretAsId);
+    }
+    Ok(given)
+}
+
+fn with_values<'a>(call: &'a Call<'_>, given: &'a [GivenEntries<'_>]) -> Call<'a> {
+    let descriptors = call
+        .descriptors
+        .iter()
+        .enumerate()
+        .map(|(position, descriptor)| Descriptor {
+            entries: match given.get(position) {
+                Some(given) => given.descriptor().entries,
+                None => descriptor.entries[..].into(),
+            },
+            cost: descriptor.cost,
+            has_own_cost: descriptor.has_own_cost,
+            limit: descriptor.limit,
+            masked_identity: descriptor.masked_identity,
+        });
+    Call {
+        api: call.api,
+        domain: call.domain,
+        descriptors: descriptors.collect(),
     }
 }
 

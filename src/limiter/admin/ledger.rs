@@ -9,7 +9,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use smallvec::smallvec;
 
 use super::Admin;
-use crate::algorithm::{Limit, SHOWN_AS_UNLIMITED};
+use crate::algorithm::{Alignment, Limit, Period as CalendarPeriod, SHOWN_AS_UNLIMITED};
 use crate::clients::unknown;
 use crate::ledger::{Account, Book, Cursor, Gap, RowName, period_before, usual_period};
 use crate::limiter::call::MaskedIdentity;
@@ -355,6 +355,21 @@ impl Listing<'_> {
             .map(Arc::unwrap_or_clone)
     }
 
+    fn has_own_periods(&self) -> bool {
+        let is_billable = self.quota.calendar().is_some_and(|calendar| {
+            matches!(
+                calendar.period,
+                CalendarPeriod::Month | CalendarPeriod::Year
+            )
+        });
+        self.quota.alignment == Alignment::FirstCall
+            || (is_billable
+                && self
+                    .active
+                    .records(&self.query.domain)
+                    .is_some_and(|records| records.has_billing_days()))
+    }
+
     /// The time that the listing is about. A gap there may hide a client that has no line at all.
     fn span(&self, lines: &[LedgerLine]) -> (Micros, Micros) {
         let query = self.query;
@@ -368,7 +383,13 @@ impl Listing<'_> {
             } else {
                 0
             };
-            Some((first_start, self.quota.window_start(to - 1))).filter(|(start, end)| start < end)
+            if self.has_own_periods() {
+                // A client's own period may have ended at any time in the range. A calendar's is up to a tenth longer than its window.
+                Some((from.saturating_sub(self.quota.window / 10 * 11), to)).filter(|_| from < to)
+            } else {
+                Some((first_start, self.quota.window_start(to - 1)))
+                    .filter(|(start, end)| start < end)
+            }
         } else {
             Some(usual_period(&self.quota, query.periods_ago, self.now))
                 .filter(|_| query.entries.is_empty() || lines.is_empty())

@@ -198,19 +198,30 @@ async fn remove_traces(
             .erase(&limiter.store, domain, |id| erased_at(id).is_some())
             .await?;
     }
-    Ok(())
+    limiter.observers.forget_values();
+    Ok(limiter.store.tables.scrub().await?)
 }
 
 /// An older snapshot, or usage that replicas send again, can bring back what was erased. This erases it once more.
 pub fn keep_erased(limiter: &Arc<Limiter>) {
     let weak = Arc::downgrade(limiter);
     limiter.store.tasks.keep_running(async move {
-        let mut done_for = 0;
+        let (mut done_for, mut known_erasures) = (0, 0);
         loop {
             tokio::time::sleep(WRITE_INTERVAL).await;
             let Some(limiter) = weak.upgrade() else {
                 return;
             };
+            // Another replica may have erased a client whose value is in this one's samples.
+            let erasures = limiter
+                .clients
+                .all()
+                .iter()
+                .map(|records| records.erasures())
+                .sum();
+            if std::mem::replace(&mut known_erasures, erasures) != erasures {
+                limiter.observers.forget_values();
+            }
             let went_back_at = limiter.ledgers.went_back_at();
             if went_back_at > done_for
                 && limiter.store.now() > went_back_at + TIME_TO_HEAL.as_micros() as Micros

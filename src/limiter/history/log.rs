@@ -134,7 +134,7 @@ impl ClientLog {
         self.groups.retain(|group| group.last_ms >= oldest_kept);
     }
 
-    /// The groups of the client's own descriptor. The others are of longer ones, which have their own logs too.
+    /// The groups of the client's own descriptor. The others are of longer or shared ones, which have their own logs too.
     pub fn own_groups(&self) -> impl Iterator<Item = &RefusalGroup> {
         let groups = self.groups.iter();
         groups.filter(|group| group.descriptor == self.client)

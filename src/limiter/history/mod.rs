@@ -18,9 +18,9 @@ pub use self::log::ClientLog;
 use self::tally::{Refused, Tallies};
 use super::call::Entry;
 use super::refusal::Refusal;
-use super::{Decision, Descriptor};
+use super::{Call, Decision, Descriptor, MatchedDescriptor, RefusalCause};
 use crate::clock::Clock;
-use crate::rules::{Masked, RuleSet, show_descriptor};
+use crate::rules::{ClientSettings, Masked, RuleSet, Selector, show_whole_descriptor};
 use crate::store::history::{HistoryKey, KEPT_MS, SHARDS, Saved};
 use crate::store::{Failure, Store};
 use crate::telemetry::{Metrics, Throttle};
@@ -51,51 +51,66 @@ impl History {
         }
     }
 
+    /// Notes a refusal under the descriptor that was refused, and under each client that the call's others name.
     pub(super) fn note(
         &self,
-        domain: &[u8],
-        descriptor: &Descriptor<'_>,
+        call: &Call<'_>,
         decision: &Decision,
         refusal: &Refusal<'_>,
         now: Instant,
     ) {
-        let counter = refusal.limit.map(|status| status.matched.check.key);
-        let hash = self
-            .hasher
-            .hash_one((domain, &descriptor.entries, refusal.cause, counter));
-        self.tallies.add(hash, now, || {
-            let settings = decision.active.client_settings(domain);
-            let masked = descriptor.masked(decision.rules(), domain).folded(settings);
-            let whole = shown(masked.entries());
-            let mut logs = vec![(HistoryKey::new(domain, masked.entries()), whole.clone())];
-            if descriptor.entries.len() > 1 {
-                let mut entries: Vec<_> = masked.entries().collect();
-                entries.sort_by_key(|(key, _)| {
-                    !settings.is_some_and(|settings| settings.is_client_key(key))
+        let refused = &call.descriptors[refusal.descriptor.index];
+        let sharers =
+            call.descriptors
+                .iter()
+                .zip(&decision.descriptors)
+                .filter(|(descriptor, matched)| {
+                    refusal.cause != RefusalCause::Shadow
+                        && !decision.is_over(matched)
+                        && names_a_client(call.domain, descriptor, matched, decision)
                 });
-                entries.dedup();
-                let single = |entry| {
-                    (
-                        HistoryKey::new(domain, [entry].into_iter()),
-                        shown([entry].into_iter()),
+        let sharers = sharers
+            .map(|(descriptor, _)| descriptor)
+            .take(MAX_SINGLE_ENTRIES);
+        let counter = refusal.limit.map(|status| status.matched.check.key);
+        let (domain, rules) = (call.domain, decision.rules());
+        let settings = decision.active.client_settings(domain);
+
+        for client in [refused].into_iter().chain(sharers) {
+            let hash = self.hasher.hash_one((
+                domain,
+                &client.entries,
+                &refused.entries,
+                refusal.cause,
+                counter,
+            ));
+            self.tallies.add(hash, now, || {
+                let [of_client, of_refused] = [client, refused]
+                    .map(|descriptor| descriptor.masked(rules, domain).folded(settings));
+                let mut logs = logs_of(domain, &of_client, settings);
+                if !std::ptr::eq(client, refused) {
+                    // An entry that both have already has this refusal.
+                    let noted = logs_of(domain, &of_refused, settings);
+                    logs.retain(|log| !noted.contains(log));
+                }
+                Refused {
+                    domain: String::from_utf8_lossy(
+                        &domain[..domain.len().min(MAX_DESCRIPTOR_BYTES)],
                     )
-                };
-                logs.extend(entries.into_iter().take(MAX_SINGLE_ENTRIES).map(single));
-            }
-            Refused {
-                domain: String::from_utf8_lossy(&domain[..domain.len().min(MAX_DESCRIPTOR_BYTES)])
                     .into(),
-                descriptor: whole,
-                secret_keys: descriptor
-                    .entries()
-                    .filter(|(key, _)| decision.rules().hides(domain, key))
-                    .map(|(key, _)| String::from_utf8_lossy(key).into())
-                    .collect(),
-                cause: refusal.cause,
-                limit: decision.refusing_name(refusal).unwrap_or_default(),
-                logs,
-            }
-        });
+                    descriptor: shown(of_refused.entries()),
+                    secret_keys: client
+                        .entries()
+                        .chain(refused.entries())
+                        .filter(|(key, _)| rules.hides(domain, key))
+                        .map(|(key, _)| String::from_utf8_lossy(key).into())
+                        .collect(),
+                    cause: refusal.cause,
+                    limit: decision.refusing_name(refusal).unwrap_or_default(),
+                    logs,
+                }
+            });
+        }
     }
 
     /// One client's refusals of the last day, on all replicas.
@@ -161,13 +176,64 @@ impl History {
     }
 }
 
-fn shown<'a>(entries: impl Iterator<Item = Entry<'a>>) -> String {
-    let mut text = show_descriptor(entries);
-    if text.len() > MAX_DESCRIPTOR_BYTES {
-        text.truncate(text.floor_char_boundary(MAX_DESCRIPTOR_BYTES));
-        text.push('…');
+/// Whether a descriptor has one of the domain's `client_keys`. Without those, any that is counted by its value may.
+fn names_a_client(
+    domain: &[u8],
+    descriptor: &Descriptor<'_>,
+    matched: &MatchedDescriptor,
+    decision: &Decision,
+) -> bool {
+    match decision.active.client_settings(domain) {
+        Some(settings) if !settings.client_keys.is_empty() => descriptor
+            .entries()
+            .any(|(key, _)| settings.is_client_key(key)),
+        _ => decision.rule(matched).is_some_and(|rule| {
+            let levels = decision.rules().ancestry(rule);
+            levels.iter().any(|level| {
+                !matches!(level.selector, Selector::Exact(_)) && !level.share_threshold
+            })
+        }),
     }
-    text
+}
+
+/// The logs by which a descriptor can be found, each with the client that it is of.
+fn logs_of(
+    domain: &[u8],
+    descriptor: &Masked<'_>,
+    settings: Option<&ClientSettings>,
+) -> Vec<(HistoryKey, String)> {
+    let log = |entries: &[Entry<'_>]| {
+        (
+            HistoryKey::new(domain, entries.iter().copied()),
+            shown(entries.iter().copied()),
+        )
+    };
+    let mut entries: Vec<_> = descriptor.entries().collect();
+    let mut logs = vec![log(&entries)];
+    if entries.len() > 1 {
+        entries
+            .sort_by_key(|(key, _)| !settings.is_some_and(|settings| settings.is_client_key(key)));
+        entries.dedup();
+        logs.extend(entries.chunks(1).take(MAX_SINGLE_ENTRIES).map(log));
+    }
+    logs
+}
+
+/// A text that is cut ends in a digest of the whole, so that two of them do not look alike.
+fn shown<'a>(entries: impl Iterator<Item = Entry<'a>>) -> String {
+    let text = show_whole_descriptor(entries);
+    if text.len() <= MAX_DESCRIPTOR_BYTES {
+        return text;
+    }
+    let kept = &text[..text.floor_char_boundary(MAX_DESCRIPTOR_BYTES)];
+    format!("{kept}…{}", &blake3::hash(text.as_bytes()).to_hex()[..8])
+}
+
+impl ClientLog {
+    /// Whether only the start of its client's text was kept.
+    pub fn is_cut(&self) -> bool {
+        self.client.len() > MAX_DESCRIPTOR_BYTES
+    }
 }
 
 fn decode(saved: &Saved) -> Option<ClientLog> {

@@ -200,8 +200,10 @@ impl History {
                     continue;
                 };
                 let groups = log.groups.len();
-                log.groups.retain(|group| !names_erased(&group.descriptor));
-                if log.groups.len() < groups || names_erased(&log.client) {
+                let is_erased = names_erased(&log.client);
+                log.groups
+                    .retain(|group| !is_erased && !names_erased(&group.descriptor));
+                if log.groups.len() < groups || is_erased {
                     // An empty log has the lowest rank, and so is removed as soon as it is written.
                     if log.groups.is_empty() {
                         log.client.clear();

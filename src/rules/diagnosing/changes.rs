@@ -186,7 +186,7 @@ impl Comparison<'_> {
 
     /// Ledgers and records go by names, whichever rule has them.
     fn compare_names(&mut self) {
-        const KEEP: &str = "`renamed_from` would keep it";
+        const KEEP: &str = "if the limit has only been renamed, give it `renamed_from`";
         let (old, new) = (self.old, self.new);
         let new_names: BTreeSet<_> = limits_of(new).flat_map(|limit| &limit.names).collect();
         let new_ledgers: BTreeSet<_> = limits_of(new)
@@ -199,7 +199,7 @@ impl Comparison<'_> {
             .difference(&new_ledgers)
         {
             let detail = if new_names.contains(ledger) {
-                "its rows can be listed until they expire"
+                "credit and overage stop applying, and its rows can be listed until they expire"
             } else {
                 KEEP
             };

@@ -90,11 +90,24 @@ pub struct Problem {
 }
 
 impl Problem {
+    pub(crate) fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+
+    pub(crate) fn origin(&self) -> Option<&Origin> {
+        self.snippets.first().map(|snippet| &snippet.origin)
+    }
+
+    /// The message and the likely fix.
+    pub(crate) fn words(&self) -> String {
+        format!("{}; {}", self.message, self.fix)
+    }
+
     /// Formats the problem on one line, without the snippet.
     pub fn brief(&self) -> String {
         match self.snippets.first() {
-            Some(snippet) => format!("{}: {}; {}", snippet.origin, self.message, self.fix),
-            None => format!("{}; {}", self.message, self.fix),
+            Some(snippet) => format!("{}: {}", snippet.origin, self.words()),
+            None => self.words(),
         }
     }
 }
@@ -121,7 +134,7 @@ impl fmt::Display for Problem {
 
 /// Why a set of rules did not load: at least one error, and any warnings.
 #[derive(Clone, Debug)]
-pub struct Problems(Vec<Problem>);
+pub struct Problems(pub(crate) Vec<Problem>);
 
 impl fmt::Display for Problems {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -132,6 +132,22 @@ impl RuleSet {
         Some(&self.rules[rule])
     }
 
+    /// The rules below `parent`, or those at the top of the domain. With an entry, only the one that it matches.
+    pub(crate) fn below(
+        &self,
+        domain: &Domain,
+        parent: Option<RuleId>,
+        entry: Option<DescriptorEntry<'_>>,
+    ) -> Vec<&Rule> {
+        let level = parent.map_or(Some(&domain.top), |parent| self.children[parent].as_deref());
+        let ids = match (level, entry) {
+            (Some(level), Some((key, value))) => level.find(key, value).into_iter().collect(),
+            (Some(level), None) => level.rules.clone(),
+            (None, _) => Vec::new(),
+        };
+        ids.into_iter().map(|id| &self.rules[id]).collect()
+    }
+
     /// The rules from the top level down to `rule` itself.
     pub(crate) fn ancestry<'a>(&'a self, rule: &'a Rule) -> SmallVec<[&'a Rule; 4]> {
         let upward = std::iter::successors(Some(rule), |rule| {

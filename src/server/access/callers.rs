@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
 
-use crate::rules::Wildcard;
+use crate::rules::{RuleSet, Wildcard};
 
 /// What logs and metrics call whoever holds the admin token.
 pub const ADMIN: &str = "admin-token";
@@ -132,6 +132,21 @@ impl Callers {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.names.iter().map(|name| &**name)
+    }
+
+    /// The names of the callers with an entry that covers none of the rules' domains.
+    pub fn without_domain(&self, rules: &RuleSet) -> BTreeSet<&str> {
+        let callers = self
+            .by_token
+            .values()
+            .chain(self.by_certificate.iter().map(|(_, caller)| caller))
+            .chain(self.by_network.iter().map(|(_, caller)| caller));
+        let lacking = callers.filter(|caller| {
+            !rules
+                .domains()
+                .any(|domain| caller.has_domain(domain.name.as_bytes()))
+        });
+        lacking.map(|caller| &*caller.name).collect()
     }
 
     /// The lookup is by hash, so its timing tells nothing about a token.

@@ -31,6 +31,7 @@ const ROUTES: &[(&str, Requirement)] = &[
     ("/v1/usage", Needs(Read)),
     ("/v1/reset", VerbOrAdminToken(Manage)),
     ("/v1/why", VerbOrAdminToken(Read)),
+    ("/v1/top", VerbOrAdminToken(Read)),
     ("/v1/clients/set", VerbOrAdminToken(Manage)),
     ("/v1/clients/get", VerbOrAdminToken(Read)),
     ("/v1/clients/delete", VerbOrAdminToken(Manage)),
@@ -78,6 +79,7 @@ impl Endpoint {
             }
             Method::Usage => Needs(Read),
             Method::Why
+            | Method::Top
             | Method::GetClient
             | Method::ListClients
             | Method::Ledger

@@ -22,8 +22,8 @@ use futures_util::StreamExt;
 use http::HeaderMap;
 use tokio::sync::Notify;
 
-use self::callers::{Caller, Callers};
-pub use self::callers::{Verb, check_name, token_sha256};
+use self::callers::Caller;
+pub use self::callers::{Callers, Verb, check_name, token_sha256};
 pub use self::endpoint::{Endpoint, GATE_TOKEN, Requirement};
 use self::peer::Identity;
 pub use self::peer::Peer;

@@ -80,6 +80,7 @@ scoped_by_domain!(
     v1::UsageRequest,
     v1::ResetRequest,
     v1::WhyRequest,
+    v1::TopRequest,
     v1::SetClientsRequest,
     v1::ClientRequest,
     v1::ListClientsRequest,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::algorithm::MAX_AMOUNT;
-use crate::clients::{Change, ClientRef, Error, Grant, OwnSize, Record, Restored, end_of};
+use crate::clients::{Change, ClientRef, Error, Grant, OwnSize, Record, Restored, Terms, end_of};
 use crate::rules::{Allowance, ClientId, ClientSettings, Size};
 use crate::time::{parse_time, show_time};
 use crate::wire::headgate::v1 as wire;
@@ -171,6 +171,13 @@ pub fn shown_record(Record { id, name, terms }: Record) -> wire::Client {
         key: name.key,
         value: name.value,
         id: id.to_string(),
+        ..shown_terms(&terms)
+    }
+}
+
+/// A record's fields, without the client that it is of.
+pub fn shown_terms(terms: &Terms) -> wire::Client {
+    wire::Client {
         plan: terms.plan.clone(),
         sizes: shown_sizes(&terms.sizes),
         blocked: terms.blocked.then_some(true),
@@ -178,10 +185,9 @@ pub fn shown_record(Record { id, name, terms }: Record) -> wire::Client {
         billing_day: terms.billing_day,
         period_start: terms.period_start.map(show_time),
         note: terms.note.clone(),
-        clear: Vec::new(),
-        replace: false,
         grants: terms.grants.iter().map(shown_grant).collect(),
         billing_day_changed: terms.billing_day_changed.map(show_time),
+        ..wire::Client::default()
     }
 }
 

@@ -4,7 +4,7 @@ mod messages;
 
 use serde_json::{Value, json};
 
-pub use self::messages::change_of;
+pub use self::messages::{change_of, shown_terms};
 use self::messages::{client_ref, shown_grant, shown_record};
 use super::access::Permission;
 use super::app::App;

@@ -1,5 +1,6 @@
 //! What the console shows of all replicas: the most refused clients, and those nearest their quota.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,10 +9,11 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use crate::ledger::GapCause;
 use crate::limiter::{ClientLog, Error, LedgerQuery, Limiter};
 use crate::rules::show_whole_descriptor;
 use crate::server::access::Permission;
-use crate::server::app::App;
+use crate::server::app::{App, now_ms};
 
 const MAX_ROWS: usize = 20;
 /// A look at the ledgers ends after this many pages.
@@ -24,19 +26,34 @@ const PAUSE_FACTOR: u32 = 20;
 /// longer to read, and their pause must not hold back new refusals.
 #[derive(Default)]
 pub struct Fleet {
-    refused: LastLook<Option<Vec<ClientLog>>>,
+    refused: LastLook<Result<Vec<ClientLog>, Error>>,
     quotas: LastLook<Quotas>,
 }
 
 /// What a look found, and when the next is due.
-#[derive(Default)]
 struct LastLook<T>(Mutex<Option<(Arc<T>, Instant)>>);
 
-#[derive(Default)]
+impl<T> Default for LastLook<T> {
+    fn default() -> Self {
+        Self(Mutex::new(None))
+    }
+}
+
+#[derive(Default, Serialize)]
 struct Quotas {
+    #[serde(skip)]
     nearest: Vec<NearQuota>,
+    /// When the look began.
+    as_of_ms: u64,
+    /// How many rows were read, and how many of those have used all of their size.
+    rows: usize,
+    spent: usize,
     /// Not every row of the ledgers was read.
     is_partial: bool,
+    /// A ledger has lost calls in this period.
+    has_gaps: bool,
+    /// Why the ledgers could not be read.
+    problem: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -69,18 +86,24 @@ impl Fleet {
     pub async fn show(self: Arc<Self>, app: Arc<App>, permission: Permission) -> Value {
         let refused = self.refused.renewed(most_refused(&app.limiter)).await;
         let quotas = self.quotas.renewed(Quotas::read(&app.limiter)).await;
-        let refused = refused.as_deref().map(|logs| {
-            logs.iter()
-                .filter(|log| permission.covers(log.domain.as_bytes()))
-                .filter_map(refused_row)
-                .collect::<Vec<_>>()
-        });
+        let refused_clients: Vec<_> = refused
+            .iter()
+            .flatten()
+            .filter(|log| permission.covers(log.domain.as_bytes()))
+            .filter_map(refused_row)
+            .collect();
         let nearest: Vec<_> = quotas
             .nearest
             .iter()
             .filter(|row| permission.covers(row.domain.as_bytes()))
             .collect();
-        json!({"refused_clients": refused, "nearest": nearest, "is_partial": quotas.is_partial})
+        json!({
+            "has_history": app.limiter.observers.history.is_some(),
+            "refused_clients": refused_clients,
+            "refused_problem": (*refused).as_ref().err().map(Error::to_string),
+            "nearest": nearest,
+            "quotas": *quotas,
+        })
     }
 }
 
@@ -101,27 +124,30 @@ impl<T> LastLook<T> {
     }
 }
 
-async fn most_refused(limiter: &Limiter) -> Option<Vec<ClientLog>> {
-    let history = limiter.observers.history.as_ref()?;
-    history
-        .most_refused(&limiter.store, &limiter.active().ok()?.rules, MAX_ROWS)
-        .await
-        .ok()
+async fn most_refused(limiter: &Limiter) -> Result<Vec<ClientLog>, Error> {
+    let Some(history) = &limiter.observers.history else {
+        return Ok(Vec::new());
+    };
+    Ok(history
+        .most_refused(&limiter.store, &limiter.active()?.rules, MAX_ROWS)
+        .await?)
 }
 
 impl Quotas {
     async fn read(limiter: &Limiter) -> Self {
-        let mut nearest = Vec::new();
-        let is_whole = find_nearest(limiter, &mut nearest).await.unwrap_or(false);
-        Self {
-            nearest,
-            is_partial: !is_whole,
-        }
+        let mut quotas = Self {
+            as_of_ms: now_ms(),
+            ..Self::default()
+        };
+        quotas.problem = find_nearest(limiter, &mut quotas)
+            .await
+            .err()
+            .map(|error| error.to_string());
+        quotas
     }
 }
 
-/// Returns whether every row was read.
-async fn find_nearest(limiter: &Limiter, nearest: &mut Vec<NearQuota>) -> Result<bool, Error> {
+async fn find_nearest(limiter: &Limiter, quotas: &mut Quotas) -> Result<(), Error> {
     let active = limiter.active()?;
     let mut pending = Vec::new();
     for domain in active.rules.domains() {
@@ -136,7 +162,16 @@ async fn find_nearest(limiter: &Limiter, nearest: &mut Vec<NearQuota>) -> Result
     for _ in 0..MAX_PAGES {
         let Some(query) = pending.pop() else { break };
         let listing = limiter.admin("").ledger(&query).await?;
-        nearest.extend(listing.lines.into_iter().map(|line| NearQuota {
+        quotas.has_gaps |= listing.gaps.iter().any(|gap| gap.cause != GapCause::Began);
+        let lines: Vec<_> = listing
+            .lines
+            .into_iter()
+            .filter(|line| !line.is_unlimited)
+            .collect();
+        quotas.rows += lines.len();
+        quotas.spent += lines.iter().filter(|line| line.used >= line.size).count();
+        let nearest = &mut quotas.nearest;
+        nearest.extend(lines.into_iter().map(|line| NearQuota {
             domain: query.domain.clone(),
             descriptor: show_whole_descriptor(line.name.entries()),
             limit: query.limit.clone(),
@@ -156,18 +191,23 @@ async fn find_nearest(limiter: &Limiter, nearest: &mut Vec<NearQuota>) -> Result
             );
         }
     }
-    Ok(pending.is_empty())
+    quotas.is_partial = !pending.is_empty();
+    Ok(())
 }
 
 fn refused_row(log: &ClientLog) -> Option<Value> {
     let latest = log.groups.last()?;
+    let mut causes = BTreeMap::<_, u64>::new();
+    for group in &log.groups {
+        *causes.entry(group.cause).or_default() += group.count;
+    }
     Some(json!({
         "id": format!("{} {}", log.domain, log.client),
         "domain": log.domain,
         "descriptor": log.client,
-        "is_cut": log.client.contains('…'),
+        "is_cut": log.is_cut(),
         "rule": latest.limit,
-        "cause": latest.cause,
+        "causes": causes,
         "calls": log.own_count(),
         "last_ms": latest.last_ms,
     }))
@@ -189,15 +229,21 @@ mod tests {
                 ..Quotas::default()
             }
         };
-        assert!(fleet.refused.renewed(async { None }).await.is_none());
+        assert!(
+            fleet
+                .refused
+                .renewed(async { Err(Error::NoRules) })
+                .await
+                .is_err()
+        );
         assert!(fleet.quotas.renewed(slow_look(true)).await.is_partial);
 
         assert!(
             fleet
                 .refused
-                .renewed(async { Some(Vec::new()) })
+                .renewed(async { Ok(Vec::new()) })
                 .await
-                .is_some()
+                .is_ok()
         );
         advance(Duration::from_secs(99)).await;
         assert!(fleet.quotas.renewed(slow_look(false)).await.is_partial);

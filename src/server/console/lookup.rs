@@ -7,12 +7,15 @@ use axum::extract::State;
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use smallvec::smallvec;
 
-use crate::rules::parse_descriptor_bytes;
+use crate::limiter::{Api, Call, Descriptor, Error, LimitStatus, SizeSource, Verdict};
+use crate::rules::{DescriptorEntry, parse_descriptor_bytes};
 use crate::server::access::Scoped;
-use crate::server::app::App;
+use crate::server::app::{App, now_ms};
+use crate::server::clients::shown_terms;
 use crate::server::http::{HttpError, Input};
-use crate::server::why;
+use crate::server::why::{self, Told};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,10 +43,91 @@ pub async fn answer(
             .iter()
             .map(|(key, value)| (&key[..], &value[..]))
             .collect();
-        why::tell(&shared, domain.as_bytes(), &entries).await
+        card(&shared, domain.as_bytes(), &entries).await
     };
-    let (story, explanation) = app.workers.run_large(lookup).await?;
-    let mut answer = json!(story);
-    answer["explanation"] = json!(explanation);
-    Ok(Json(answer))
+    Ok(Json(app.workers.run_large(lookup).await?))
+}
+
+/// What `why` tells, and what the console adds: the next call's verdict, the records, and the sizes that will return.
+async fn card(app: &App, domain: &[u8], entries: &[DescriptorEntry<'_>]) -> Result<Value, Error> {
+    let told = why::tell(app, domain, entries).await?;
+    let terms = app
+        .limiter
+        .admin("")
+        .terms_of(&*app.limiter.active()?, domain, entries);
+    let mut card = json!(told.story);
+    card["explanation"] = json!(told.explanation);
+    card["records"] = terms
+        .iter()
+        .map(|terms| json!(shown_terms(terms)))
+        .collect();
+    card["now_ms"] = now_ms().into();
+    card["next_call"] = next_call(&told).into();
+
+    let Some(usage) = &told.usage else {
+        return Ok(card);
+    };
+    let call = Call {
+        api: Api::Direct,
+        domain,
+        descriptors: smallvec![Descriptor::new(entries.iter().copied(), 0)],
+    };
+    for (position, status) in usage.limits.iter().enumerate() {
+        let limit = &mut card["limits"][position];
+        limit["hit_cost"] = status.matched.hits_multiplier.into();
+        limit["has_room"] = has_room(status).into();
+        let grants_end = (status.matched.source == SizeSource::Grant)
+            .then(|| status.reading.at + status.counter_reading().reset);
+        for (field, time) in [
+            ("after_size_until", usage.origins(status).size_until),
+            ("after_grants", grants_end),
+        ] {
+            let Some(time) = time else { continue };
+            let later = app.limiter.admin("").limits_at(&call, time + 1)?;
+            if let Some(later) = later.iter().find(|later| later.name == status.matched.name) {
+                limit[field] = json!({"size": later.check.limit.capacity, "unlimited": later.check.limit.is_unlimited, "source": later.source.name()});
+            }
+        }
+    }
+    Ok(card)
+}
+
+/// The verdict that a call of one hit would get now.
+fn next_call(
+    Told {
+        story,
+        explanation,
+        usage,
+    }: &Told,
+) -> &'static str {
+    let is_in_shadow = explanation.flags.iter().any(|flag| flag == "shadow");
+    let Some(usage) = usage else {
+        return if story.blocked && !is_in_shadow {
+            Verdict::Denied.name()
+        } else {
+            "unknown"
+        };
+    };
+    let mut full = usage
+        .limits
+        .iter()
+        .filter(|status| !has_room(status))
+        .peekable();
+    let verdict = if !story.blocked && full.peek().is_none() {
+        Verdict::Allowed
+    } else if usage.is_in_shadow(&usage.descriptors[0]) {
+        Verdict::Shadowed
+    } else if story.blocked {
+        Verdict::Denied
+    } else if full.all(LimitStatus::is_dry_run) {
+        Verdict::Shadowed
+    } else {
+        Verdict::Refused
+    };
+    verdict.name()
+}
+
+fn has_room(status: &LimitStatus) -> bool {
+    !status.reading.over
+        && (status.is_pool() || status.remaining() >= status.matched.hits_multiplier.into())
 }

@@ -22,7 +22,7 @@ use serde::Deserialize;
 use self::fleet::Fleet;
 use super::access::{Endpoint, Permission, Scoped};
 use super::app::App;
-use super::http::{HttpError, Input, Service, off_worker, read_body};
+use super::http::{HttpError, Input, Service, off_worker, read_body, top};
 use crate::bounds::MAX_DESCRIPTORS;
 use crate::gate::parse_address;
 use crate::rules::parse_descriptor;
@@ -71,6 +71,7 @@ fn routes(app: Arc<App>, on_loopback: bool) -> Router {
             get(fleet).layer(Extension(Arc::<Fleet>::default())),
         )
         .route("/api/explain", post(explain).route_layer(with_body.clone()))
+        .route("/api/top", post(top).route_layer(with_body.clone()))
         .route("/api/lookup", post(lookup::answer).route_layer(with_body))
         .route("/rlconfig", get(reference::rlconfig))
         .route("/stats", get(reference::stats))

@@ -13,6 +13,7 @@ use crate::server::access::Permission;
 use crate::server::app::{App, now_ms};
 
 const MAX_CLIENTS: usize = 20;
+const MAX_DOMAINS: usize = 1000;
 const TOO_LONG: &str = "The descriptor matched no rule, and is too long to keep whole and explain.";
 
 /// Clients' values are shown only for the domains that `permission` covers.
@@ -32,6 +33,8 @@ pub fn of(app: &App, permission: &Permission, filter: &str) -> Value {
         "shadow_mode": limiter.settings.shadow_mode,
         "has_fleet_data": permission.may_see_clients() && fleet::has_data(limiter),
         "load": load,
+        "domains": active.map(|active| domains(&active.rules)).unwrap_or_default(),
+        "held_back": active.map(|active| held_back(&active.rules)),
         "store": store(app, active),
         "totals": {
             "allowed": metrics.allowed.get(),
@@ -45,6 +48,22 @@ pub fn of(app: &App, permission: &Permission, filter: &str) -> Value {
         "refused_clients": active.map(|active| refused_clients(app, permission, &active.rules)).unwrap_or_default(),
         "misses": active.map(|active| misses(app, permission, &active.rules)).unwrap_or_default(),
     })
+}
+
+fn domains(rules: &RuleSet) -> Vec<&str> {
+    let mut names: Vec<_> = rules.domains().map(|domain| &*domain.name).collect();
+    names.sort_unstable();
+    names.truncate(MAX_DOMAINS);
+    names
+}
+
+fn held_back(rules: &RuleSet) -> Value {
+    let held = &rules.held_back;
+    let (with_old_rules, without_rules): (Vec<_>, Vec<_>) = held
+        .domains
+        .iter()
+        .partition(|name| rules.domain(name.as_bytes()).is_some());
+    json!({"files": held.files, "with_old_rules": with_old_rules, "without_rules": without_rules})
 }
 
 fn pools(app: &App, permission: &Permission, active: &ActiveRules) -> Vec<Value> {
@@ -98,9 +117,11 @@ fn refused_clients(app: &App, permission: &Permission, rules: &RuleSet) -> Vec<V
             .filter(|_| !sample.is_cut)
             .and_then(|domain| rules.find(domain, sample.entries()));
         let mut row = row_of(sample);
-        row["rule"] = rule_now.map_or(client.rule, |rule| rules.path(rule)).into();
-        row["cause"] = json!(client.cause);
-        row["calls"] = client.calls.into();
+        row["rule"] = rule_now
+            .map_or(client.rule.clone(), |rule| rules.path(rule))
+            .into();
+        row["causes"] = json!(client.causes);
+        row["calls"] = client.calls().into();
         row
     });
     rows.collect()

@@ -12,7 +12,7 @@ use crate::server::access::{Permission, Scoped};
 use crate::server::app::App;
 use crate::server::trace::Trace;
 use crate::server::v1::Presented;
-use crate::server::{backup, clients, v1, why};
+use crate::server::{backup, clients, top, v1, why};
 use crate::wire::headgate::v1::{RenewRequest, SettleRequest};
 
 pub async fn answer(
@@ -53,6 +53,7 @@ pub async fn answer(
             frame(&v1::renew(app, &request, deadline).await?)
         }
         Method::Why => frame(&why::answer(app, decode(app, permission, message)?).await?),
+        Method::Top => frame(&top::answer(app, decode(app, permission, message)?)?),
         Method::SetClients => {
             frame(&clients::set(app, permission, decode(app, permission, message)?).await?)
         }

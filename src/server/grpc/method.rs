@@ -14,6 +14,7 @@ pub enum Method {
     Settle,
     Renew,
     Why,
+    Top,
     SetClients,
     GetClient,
     DeleteClient,
@@ -29,7 +30,7 @@ pub enum Method {
 }
 
 impl Method {
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 20] = [
         Self::ShouldRateLimit,
         Self::Check,
         Self::Usage,
@@ -37,6 +38,7 @@ impl Method {
         Self::Settle,
         Self::Renew,
         Self::Why,
+        Self::Top,
         Self::SetClients,
         Self::GetClient,
         Self::DeleteClient,
@@ -67,6 +69,7 @@ impl Method {
             Self::Settle => "headgate.v1.Limiter/Settle",
             Self::Renew => "headgate.v1.Limiter/Renew",
             Self::Why => "headgate.v1.Limiter/Why",
+            Self::Top => "headgate.v1.Limiter/Top",
             Self::SetClients => "headgate.v1.Clients/Set",
             Self::GetClient => "headgate.v1.Clients/Get",
             Self::DeleteClient => "headgate.v1.Clients/Delete",
@@ -95,6 +98,7 @@ impl Method {
             Self::Settle if message.len() > MAX_SETTLE_BYTES => Err(TooMany::Descriptors),
             Self::Settle
             | Self::Renew
+            | Self::Top
             | Self::GetClient
             | Self::DeleteClient
             | Self::ListClients
@@ -110,7 +114,8 @@ impl Method {
     pub fn is_listing(self) -> bool {
         matches!(
             self,
-            Self::ListClients
+            Self::Top
+                | Self::ListClients
                 | Self::Ledger
                 | Self::Erase
                 | Self::Events

@@ -16,7 +16,8 @@ use crate::server::trace::Trace;
 use crate::server::v1;
 use crate::wire::headgate::v1::{
     CheckRequest, CheckResponse, RenewRequest, RenewResponse, ResetRequest, ResetResponse,
-    SettleRequest, SettleResponse, UsageRequest, UsageResponse, WhyRequest, WhyResponse,
+    SettleRequest, SettleResponse, TopRequest, TopResponse, UsageRequest, UsageResponse,
+    WhyRequest, WhyResponse,
 };
 
 /// Spend from every limit that the descriptors match
@@ -33,8 +34,9 @@ pub async fn check(
     let mut trace = Trace::start(&app, "/v1/check", &headers);
     let (decision, reservation) = v1::check(&app, &request, None, &mut trace).await?;
     Ok(reply::verdict(
+        &app.settings,
         &decision,
-        v1::answer_check(&request, &decision, reservation),
+        Json(v1::answer_check(&request, &decision, reservation)),
         StatusCode::TOO_MANY_REQUESTS,
     ))
 }
@@ -95,4 +97,18 @@ pub async fn why(
     Input(request): Input<WhyRequest>,
 ) -> Result<Json<WhyResponse>, HttpError> {
     Ok(Json(crate::server::why::answer(&app, request).await?))
+}
+
+/// List the clients that have lately asked most of this replica
+#[utoipa::path(post, path = "/v1/top", request_body = TopRequest, responses(
+    (status = 200, description = "The heaviest clients of each rule.", body = TopResponse),
+))]
+pub async fn top(
+    State(app): State<Arc<App>>,
+    Input(request): Input<TopRequest>,
+) -> Result<Json<TopResponse>, HttpError> {
+    let workers = app.workers.clone();
+    workers
+        .run_large(async move { Ok(Json(crate::server::top::answer(&app, request)?)) })
+        .await
 }

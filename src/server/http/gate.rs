@@ -19,7 +19,7 @@ use crate::limiter::{Api, Call, Descriptor, Verdict};
 use crate::server::access::Permission;
 use crate::server::app::App;
 use crate::server::trace::Trace;
-use crate::server::v1;
+use crate::server::{RefusalBody, v1};
 use crate::telemetry::Throttle;
 use crate::wire::headgate::v1::CheckResponse;
 
@@ -164,9 +164,17 @@ async fn decide(
     let decided = app.limiter.decide(&call, None).await;
     trace.note(call.domain, decided.as_ref());
     let decision = decided?;
+    let body = match app.settings.refusal_body {
+        Some(body @ RefusalBody::Problem) if !decision.verdict.allows() => (
+            [(http::header::CONTENT_TYPE, body.content_type())],
+            Json(body.of(&decision)),
+        )
+            .into_response(),
+        _ => Json(v1::answer(&decision, None)).into_response(),
+    };
     Ok((
         decision.verdict,
-        reply::verdict(&decision, v1::answer(&decision, None), refusal),
+        reply::verdict(&app.settings, &decision, body, refusal),
     ))
 }
 

@@ -21,6 +21,7 @@ use http::header::CONTENT_TYPE;
 use http::{StatusCode, Uri};
 use tokio::sync::Semaphore;
 
+pub use self::api::top;
 pub use self::body::{Input, read_body};
 pub use self::connection::Service;
 pub use self::reply::HttpError;
@@ -43,6 +44,7 @@ pub fn public(app: Arc<App>, certificates: Option<Arc<Certificates>>) -> Service
         ("/v1/settle", post(api::settle)),
         ("/v1/renew", post(api::renew)),
         ("/v1/why", post(api::why)),
+        ("/v1/top", post(api::top)),
         ("/v1/clients/set", post(clients::set)),
         ("/v1/clients/get", post(clients::get)),
         ("/v1/clients/delete", post(clients::delete)),

@@ -17,6 +17,7 @@ use crate::server::access::{Endpoint, GATE_TOKEN, Requirement};
         api::settle,
         api::renew,
         api::why,
+        api::top,
         clients::set,
         clients::get,
         clients::delete,

@@ -11,8 +11,8 @@ use serde::Serialize;
 use crate::limiter::{self, Decision, Verdict};
 use crate::server::access::Refusal;
 use crate::server::body::BodyError;
+use crate::server::{ApiSettings, ratelimit_fields};
 use crate::time::SECOND;
-use crate::wire::headgate::v1::CheckResponse;
 
 /// Why a request got no decision.
 #[derive(Debug, Serialize, utoipa::ToSchema)]
@@ -25,18 +25,30 @@ pub struct HttpError {
 }
 
 /// The status, rate limit headers and body that stand for a decision.
-pub fn verdict(decision: &Decision, body: CheckResponse, refusal: StatusCode) -> Response {
+pub fn verdict(
+    settings: &ApiSettings,
+    decision: &Decision,
+    body: impl IntoResponse,
+    refusal: StatusCode,
+) -> Response {
     let status = match decision.verdict {
         Verdict::Allowed | Verdict::Shadowed => StatusCode::OK,
         Verdict::Refused => refusal,
         Verdict::Denied => StatusCode::FORBIDDEN,
     };
-    let mut response = (status, Json(body)).into_response();
+    let mut response = (status, body).into_response();
     let headers = response.headers_mut();
     if let Some(headline) = decision.headline() {
         headers.insert("x-ratelimit-limit", headline.size.into());
         headers.insert("x-ratelimit-remaining", headline.remaining.into());
         headers.insert("x-ratelimit-reset", headline.reset.div_ceil(SECOND).into());
+    }
+    if settings.ratelimit_fields {
+        for (name, value) in ratelimit_fields::of(decision) {
+            if let Ok(value) = value.parse() {
+                headers.insert(name, value);
+            }
+        }
     }
     if let Some(wait) = decision.retry_after() {
         headers.insert(RETRY_AFTER, wait.div_ceil(SECOND).into());

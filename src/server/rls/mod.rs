@@ -3,16 +3,14 @@
 mod headers;
 mod metadata;
 
-use bytes::Bytes;
-use serde_json::{Map, json};
+use serde_json::Map;
 use tokio::time::Instant;
 
 use super::app::App;
 use super::trace::Trace;
-use super::{ApiSettings, v1};
+use super::{ApiSettings, ratelimit_fields};
 use crate::limiter::{
     Api, Call, Cost, Decision, Descriptor, Error, Invalid, Match, MatchedDescriptor, Override,
-    Verdict,
 };
 use crate::rules::Unit;
 use crate::time::{Micros, SECOND};
@@ -97,35 +95,26 @@ fn answer(settings: &ApiSettings, decision: &Decision) -> RateLimitResponse {
     if let Some(names) = &settings.request_headers {
         answer.request_headers_to_add = headers::of_tightest(names, decision, &answer.statuses);
     }
-    if settings.refusal_body && !decision.verdict.allows() {
+    if settings.ratelimit_fields {
+        let fields = ratelimit_fields::of(decision).into_iter();
         answer
             .response_headers_to_add
-            .push(headers::header("content-type", "application/json"));
+            .extend(fields.map(|(name, value)| headers::header(name, value)));
+    }
+    if let Some(body) = settings.refusal_body
+        && !decision.verdict.allows()
+    {
+        answer
+            .response_headers_to_add
+            .push(headers::header("content-type", body.content_type()));
         if let Some(wait) = retry_after {
             answer
                 .response_headers_to_add
                 .push(headers::header("retry-after", wait.div_ceil(SECOND)));
         }
-        answer.raw_body = refusal_body(decision);
+        answer.raw_body = body.of(decision).to_string().into();
     }
     answer
-}
-
-/// The client reads this, so it is not told which rule denied it.
-fn refusal_body(decision: &Decision) -> Bytes {
-    let body = match (
-        decision.verdict,
-        decision.tightest(),
-        decision.retry_after(),
-    ) {
-        (Verdict::Refused, Some(status), Some(wait)) => json!({
-            "message": v1::message(decision),
-            "limit": decision.name(status),
-            "retry_after_seconds": wait.div_ceil(SECOND),
-        }),
-        _ => json!({"message": "denied"}),
-    };
-    body.to_string().into()
 }
 
 fn descriptor(given: &RateLimitDescriptor, request_hits: u32) -> Result<Descriptor<'_>, Invalid> {

@@ -12,6 +12,7 @@ use super::*;
 use crate::clock::SimulatedTime;
 use crate::limiter::{Limiter, Settings};
 use crate::rules::RuleSet;
+use crate::server::v1;
 use crate::store::{Capacity, Store};
 use crate::telemetry::Metrics;
 
@@ -179,7 +180,8 @@ fn envoy_answer(decision: &Decision) -> RateLimitResponse {
         response_headers: Some(["limit", "remaining", "reset"].map(String::from)),
         request_headers: None,
         per_unit_headers: true,
-        refusal_body: true,
+        ratelimit_fields: false,
+        refusal_body: Some(crate::server::RefusalBody::Json),
         dynamic_metadata: false,
         trusted_proxies: Vec::new(),
         refusal_metadata: false,

@@ -48,7 +48,9 @@ pub fn open(path: &Path) -> anyhow::Result<Connection> {
             Some(_) => ELSEWHERE,
             None => "It was left as it is",
         };
-        anyhow!("cannot use {}: {error:#}. {remedy}", path.display())
+        // SQLite's own errors repeat themselves in their sources.
+let causes: Vec<_> = error.chain().filter(|cause| !cause.is::<rusqlite::ffi::Error>()).map(ToString::to_string).collect();
+anyhow!("cannot use {}: {}. {remedy}", path.display(), causes.join(": "))
     })
 }
 

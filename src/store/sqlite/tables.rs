@@ -18,6 +18,8 @@ enum Order {
     Run(Job),
     /// Go on with this connection.
     Use(Connection),
+    /// Empty the write-ahead log, which has older forms of pages.
+    Scrub(oneshot::Sender<Result<(), Failure>>),
     /// Close the file, and then say so.
     Close(oneshot::Sender<()>),
 }
@@ -70,6 +72,15 @@ fn serve(connection: Connection, orders: &mpsc::Receiver<Order>) {
                         lengths: AHashMap::new(),
                     };
                 }
+                Order::Scrub(done) => {
+                    database.commit(std::mem::take(&mut jobs));
+                    let _ = done.send(
+                        database
+                            .connection
+                            .execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")
+                            .map_err(failure),
+                    );
+                }
                 Order::Close(closed) => {
                     database.commit(jobs);
                     drop(database);
@@ -116,6 +127,11 @@ impl Database {
 }
 
 impl LocalTables for SqliteTables {
+    fn scrub(&self) -> Answer<'_, ()> {
+        let (done, is_done) = oneshot::channel();
+        let _ = self.0.send(Order::Scrub(done));
+        answer_of(is_done)
+    }
     fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut dyn Transaction) -> Result<T, Failure> + Send + 'static,
@@ -131,12 +147,18 @@ impl LocalTables for SqliteTables {
             })
         });
         let _ = self.0.send(Order::Run(job));
-        Box::pin(async {
-            answered
-                .await
-                .unwrap_or_else(|_| Err(Cause::Down.because("the data file is closed")))
-        })
+        answer_of(answered)
     }
+}
+
+fn answer_of<T: Send + 'static>(
+    answered: oneshot::Receiver<Result<T, Failure>>,
+) -> Answer<'static, T> {
+    Box::pin(async {
+        answered
+            .await
+            .unwrap_or_else(|_| Err(Cause::Down.because("the data file is closed")))
+    })
 }
 
 impl Transaction for Database {

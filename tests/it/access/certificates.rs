@@ -7,7 +7,7 @@ use tonic::Code;
 use tonic::transport::{self, Certificate, ClientTlsConfig, Endpoint};
 
 use super::{RULES, entry, refusals, token_of, with_callers, with_token};
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::calls::{self, Grpc, json_request, request};
 use crate::support::certs::{Authority, Identity};
 use crate::support::headgate::{Builder, Headgate};

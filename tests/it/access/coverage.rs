@@ -36,6 +36,7 @@ fn verb_of(name: &str) -> &'static str {
         "/v1/settle" | "/v1/renew" | "headgate.v1.Limiter/Settle" | "headgate.v1.Limiter/Renew" => {
             "check"
         }
+        "/v1/top" | "headgate.v1.Limiter/Top" => "read",
         "/v1/why" | "/v1/clients/get" | "/v1/clients/list" | "/v1/ledger" => "read",
         "headgate.v1.Limiter/Why"
         | "headgate.v1.Clients/Get"
@@ -58,12 +59,36 @@ fn verb_of(name: &str) -> &'static str {
     }
 }
 
+fn is_of_every_domain(name: &str) -> bool {
+    ["/backup", "/restore", "/outline"]
+        .iter()
+        .any(|end| name.to_lowercase().ends_with(end))
+}
+
+/// The caller that has just enough rights.
+fn entitled_to(name: &str) -> String {
+    format!(
+        "{}-{}",
+        if is_of_every_domain(name) {
+            "all"
+        } else {
+            "only"
+        },
+        verb_of(name)
+    )
+}
+
 /// A body that the route can decode, in the domain `mail`.
 fn body_of(path: &str, reservation: &str) -> Value {
     match path {
         "/v1/settle" | "/v1/renew" => json!({"reservation": reservation}),
         "/v1/why" => json!({"domain": "mail", "entries": []}),
-        _ if path.starts_with("/v1/clients/") || path == "/v1/ledger" => json!({"domain": "mail"}),
+        _ if is_of_every_domain(path) => json!({}),
+        _ if path.starts_with("/v1/clients/")
+            || ["/v1/ledger", "/v1/events", "/v1/top"].contains(&path) =>
+        {
+            json!({"domain": "mail"})
+        }
         _ => json_request("mail", &["user=a"]),
     }
 }
@@ -84,13 +109,14 @@ async fn reserve(server: &Headgate) -> String {
     reply.json()["reservation"].as_str().unwrap().to_owned()
 }
 
-/// For each verb, `only-VERB` has that verb and `not-VERB` all the others. `elsewhere` has every
+/// For each verb, `only-VERB` has that verb in `mail`, `all-VERB` has it everywhere, and `not-VERB` all the others. `elsewhere` has every
 /// verb, but not in `mail`.
 async fn server() -> Headgate {
     let mut entries = entry("elsewhere", "shop-*", &VERBS);
     for verb in VERBS {
         let others: Vec<_> = VERBS.into_iter().filter(|other| *other != verb).collect();
         entries += &entry(&format!("only-{verb}"), "mail", &[verb]);
+        entries += &entry(&format!("all-{verb}"), "*", &[verb]);
         entries += &entry(&format!("not-{verb}"), "*", &others);
     }
     with_callers(&entries).start().await
@@ -137,7 +163,7 @@ async fn every_route_is_guarded_or_listed_as_open() {
         // The metrics belong to no one domain.
         let expected = if path == "/metrics" { 200 } else { 403 };
         assert_eq!(status(Some("elsewhere")).await, expected, "{method} {path}");
-        let entitled = status(Some(&format!("only-{verb}"))).await;
+        let entitled = status(Some(&entitled_to(path))).await;
         assert!(![401, 403].contains(&entitled), "{method} {path}");
     }
     let unlisted = server.post("/v1/unlisted", &json!({})).await;
@@ -164,7 +190,7 @@ async fn every_rpc_is_guarded_or_listed_as_open() {
         let verb = verb_of(rpc);
         let refusals = [Code::Unauthenticated, Code::PermissionDenied];
         // The entitled caller goes first, so the others also show that the connection keeps no rights.
-        let entitled = code(Some(&format!("only-{verb}"))).await;
+        let entitled = code(Some(&entitled_to(rpc))).await;
         assert!(!refusals.contains(&entitled), "{rpc}");
         assert_eq!(code(None).await, Code::Unauthenticated, "{rpc}");
         assert_eq!(code(Some("nobody")).await, Code::Unauthenticated, "{rpc}");

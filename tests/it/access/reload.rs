@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tonic::Code;
 
 use super::{entry, entry_with_token, metric, token_of, with_callers, with_token};
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::calls::{Grpc, request};
 use crate::support::eventually;
 use crate::support::headgate::Headgate;

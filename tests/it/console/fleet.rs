@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::open;
+use crate::calls::why::{server, set};
 use crate::support::stores::Store;
-use crate::why::{server, set};
 
 #[tokio::test]
 async fn the_console_shows_the_fleets_refusals_and_quotas() {

@@ -8,6 +8,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{Manifests, https, items, named, text};
+use crate::operating::tls::connect;
 use crate::support::calls::{self, json_request};
 use crate::support::certs::{Authority, Identity};
 use crate::support::headgate::{Builder, Headgate, listener};
@@ -15,7 +16,6 @@ use crate::support::mount::mount;
 use crate::support::process::{Signal, free_port};
 use crate::support::valkey::{VALKEY, Valkey};
 use crate::support::{eventually, eventually_some};
-use crate::tls::connect;
 
 /// Headgate's container. `mine` has the data of the Secrets and ConfigMaps that the chart does not make, by name.
 fn server(manifests: &Manifests, mine: &Value) -> Builder {

@@ -327,7 +327,7 @@ async fn a_secret_value_is_never_stored_logged_or_shown() {
     shown += &(server.metrics().await + &server.process.log());
     let leaks: Vec<_> = shown.lines().filter(|line| line.contains(SECRET)).collect();
     assert!(
-        leaks.is_empty() && shown.contains("reset counters"),
+        leaks.is_empty() && shown.contains("change=counter.reset"),
         "{leaks:?}"
     );
 }

@@ -152,7 +152,8 @@ async fn a_clients_value_stays_text_in_a_spreadsheet() {
             ledger["rows"].as_array().unwrap().len(),
             &ledger["incomplete"]
         ),
-        (3, &json!(false))
+        // The ledger began in this period.
+        (3, &json!(true))
     );
 }
 
@@ -200,11 +201,6 @@ async fn check_finds_what_cannot_work() {
         ),
         (RULES.replace("descriptors:", gate), "headgate", "in_flight"),
         (RULES.to_owned(), "envoy", "secret_keys"),
-        (
-            RULES.replace("secret_keys: [api_key]", ""),
-            "envoy",
-            "a count under the reference's is not carried over",
-        ),
     ] {
         fs::write(server.path("new.yaml"), rules).unwrap();
         let (code, output) = server

@@ -1,8 +1,13 @@
 //! Clients' records and the ledger, through the API and the commands.
 
 mod api;
+mod backups;
+mod bills;
 mod commands;
+mod data_file;
+mod edits;
 mod faults;
+mod webhooks;
 
 use serde_json::{Value, json};
 
@@ -74,4 +79,27 @@ async fn billed(server: &Headgate, value: &str) -> u64 {
     server.process.wait_for("the ledger", ask).await.json()["rows"][0]["used"]
         .as_u64()
         .unwrap_or(0)
+}
+
+/// The whole listing of the ledger `calls`, once the store answers.
+async fn ledger(server: &Headgate) -> Value {
+    let query = json!({"domain": "shop", "limit": "calls", "page_size": 10000});
+    let ask = async || {
+        Some(server.admin("/v1/ledger", query.clone()).await).filter(|reply| reply.status == 200)
+    };
+    server.process.wait_for("the ledger", ask).await.json()
+}
+
+/// The causes of a listing's gaps, apart from the ledger's having begun in this period.
+fn losses(ledger: &Value) -> Vec<&str> {
+    let causes = ledger["gaps"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|gap| gap["cause"].as_str().unwrap());
+    causes.filter(|cause| *cause != "began").collect()
+}
+
+fn top_up(value: &str, amount: i64, id: &str) -> Value {
+    json!({"domain": "shop", "entries": [tenant(value, json!({}))], "limit": "calls", "amount": amount, "id": id})
 }

@@ -1,7 +1,7 @@
 //! Stores that allow less than one plain server does, and what `headgate doctor` says of them.
 
 use super::*;
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::cluster::Cluster;
 use crate::support::process::free_port;
 use crate::support::shards::{HashTags, Proxy, Shards};

@@ -24,7 +24,7 @@ mod failover;
 mod health;
 mod kinds;
 mod outage;
-mod random_faults;
+pub mod random_faults;
 mod refusals;
 
 use futures_util::future::join_all;

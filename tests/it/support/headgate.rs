@@ -36,6 +36,7 @@ pub struct Builder {
     folder: TempDir,
     env: BTreeMap<OsString, OsString>,
     args: Vec<OsString>,
+    program: OsString,
 }
 
 impl Builder {
@@ -79,12 +80,20 @@ impl Builder {
         self
     }
 
+    /// Runs another build of Headgate.
+    pub fn program(self, program: impl Into<OsString>) -> Self {
+        Self {
+            program: program.into(),
+            ..self
+        }
+    }
+
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
     pub fn command(&self) -> Command {
-        let mut command = Command::new(BINARY);
+        let mut command = Command::new(&self.program);
         command
             .current_dir(&self.folder)
             .env_clear()
@@ -130,12 +139,33 @@ impl Headgate {
             folder: TempDir::new().unwrap(),
             env: BTreeMap::new(),
             args: Vec::new(),
+            program: BINARY.into(),
         };
         builder.envs(DEFAULTS)
     }
 
     pub fn with_rules(text: &str) -> Builder {
         Self::builder().rules(text)
+    }
+
+    /// Kills the server if it is running, and starts it again with the same settings in the same folder.
+    pub async fn restart(self) -> Self {
+        self.stopped().start().await
+    }
+
+    /// Kills the server if it is running, and gives back its settings and its folder.
+    pub fn stopped(self) -> Builder {
+        self.process.kill();
+        self.builder
+    }
+
+    /// Runs a command, written with spaces, that must exit with `code`. Returns its output.
+    pub async fn run(&self, command: &str, code: i32) -> String {
+        let (exited, output) = self
+            .command(&command.split_whitespace().collect::<Vec<_>>())
+            .await;
+        assert_eq!(exited, code, "{command}: {output}");
+        output
     }
 
     /// A path in the server's working folder.

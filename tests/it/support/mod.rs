@@ -77,3 +77,8 @@ pub fn shipped_config(name: &str, ports: &[(u16, u16)]) -> String {
         .replace_all(&text, replace)
         .into_owned()
 }
+
+/// A number from the environment, by which a test can be made longer or different.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}

@@ -15,8 +15,8 @@ use crate::time::Micros;
 /// `[HOST] ADDRESSES IDENTITY USER [TIME] "REQUEST" STATUS BYTES`, and perhaps `"REFERER" "USER_AGENT"`
 /// and `"FORWARDED_FOR"`.
 pub fn parse(line: &[u8]) -> anyhow::Result<Record> {
-    let (time, request) =
-        fields(line).context("not JSON, nor in the format of Envoy, nginx, Apache or AWS ALB")?;
+    let (time, request) = fields(line)
+        .context("not JSON, nor in the format of Envoy, nginx, Apache, HAProxy or AWS ALB")?;
     Record::of_text(parse_time(time)?, request)
 }
 

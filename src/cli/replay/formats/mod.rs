@@ -4,9 +4,11 @@ mod alb;
 mod call;
 mod common;
 mod envoy;
+mod haproxy;
 mod json;
 mod proxy_json;
 mod text;
+mod wrappers;
 
 #[cfg(test)]
 pub mod tests;
@@ -15,13 +17,17 @@ use std::collections::BTreeSet;
 
 use anyhow::{anyhow, ensure};
 use http::HeaderName;
+use ipnet::IpNet;
 use serde_json::Value;
 
-use self::text::split;
-use super::fields::NamedFields;
+use super::fields::{NamedFields, ValuePattern};
 use super::request::Request;
 use crate::limiter::{Cost, Override};
+use crate::rules::GateSource;
 use crate::time::Micros;
+
+/// A shipper may wrap what Docker has wrapped.
+const MAX_WRAPPERS: usize = 2;
 
 /// A proxy logs these too, but asks no limit about them.
 const NOT_HTTP: &str = "a TCP connection or a broken request, which no limit is asked about";
@@ -71,20 +77,29 @@ pub struct Parser {
     pub fields: NamedFields,
     /// The headers that the rules read. A JSON line may have any number of others.
     pub headers: Vec<HeaderName>,
+    pub trusted_proxies: Vec<IpNet>,
 }
 
 impl Parser {
     pub fn parse(&self, line: &[u8]) -> anyhow::Result<Record> {
-        let line = without_container_prefix(line);
-        match line {
-            [b'{', ..] => self.json(line),
-            [b'[', rest @ ..] if starts_with_date(rest) => envoy::parse(line),
-            _ if alb::recognises(line) => alb::parse(line),
-            _ => common::parse(line),
-        }
+        self.parse_within(line, MAX_WRAPPERS)
     }
 
-    fn json(&self, line: &[u8]) -> anyhow::Result<Record> {
+    /// Parses a line that may lie within so many JSON objects of log shippers.
+    fn parse_within(&self, line: &[u8], wrappers: usize) -> anyhow::Result<Record> {
+        let line = wrappers::without_prefixes(line);
+        let mut record = match line {
+            [b'{', ..] => return self.json(line, wrappers),
+            [b'[', rest @ ..] if starts_with_date(rest) => envoy::parse(line),
+            _ if alb::recognises(line) => alb::parse(line),
+            _ if haproxy::recognises(line) => haproxy::parse(line),
+            _ => common::parse(line),
+        }?;
+        self.add_descriptors(&mut record, &Value::Null);
+        Ok(record)
+    }
+
+    fn json(&self, line: &[u8], wrappers: usize) -> anyhow::Result<Record> {
         let line: Value = serde_json::from_slice(line).map_err(|error| {
             anyhow!(
                 error
@@ -92,17 +107,46 @@ impl Parser {
                     .replace(" at line 1 column ", " at column ")
             )
         })?;
-        let mut record = if line.get("descriptors").is_some() {
+        let is_call = line.get("descriptors").is_some();
+        if wrappers > 0
+            && !is_call
+            && !proxy_json::is_known(&line)
+            && let Some(inner) = wrappers::inner_line(&line)
+        {
+            let record = self.parse_within(inner, wrappers - 1);
+            // With named fields, it may be an application's own line that has a `message`.
+            if record.is_ok() || self.fields.is_empty() {
+                return record;
+            }
+        }
+        let mut record = if is_call {
             call::parse(&line, &self.fields)?
         } else {
             proxy_json::parse(&line, &self.fields, &self.headers)?
         };
         record.is_json = true;
+        self.add_descriptors(&mut record, &line);
+        Ok(record)
+    }
+
+    /// Adds those of `--descriptor`, from a JSON line's fields or from the request.
+    fn add_descriptors(&self, record: &mut Record, fields: &Value) {
+        let of_request = |source: &Option<GateSource>| {
+            let value = record
+                .request
+                .as_ref()?
+                .for_gate(&self.trusted_proxies)
+                .value(source.as_ref()?)?;
+            Some(String::from_utf8_lossy(&value).into_owned())
+        };
+        let entry = |(key, value): &(String, ValuePattern)| match value {
+            ValuePattern::Constant(value) => Ok((key.clone(), value.clone())),
+            ValuePattern::Field(name, source) => {
+                let value = json::text(fields, name).or_else(|| of_request(source));
+                Ok((key.clone(), value.ok_or_else(|| name.clone())?))
+            }
+        };
         for wanted in &self.fields.descriptors {
-            let entry = |(key, field): &(String, String)| match json::text(&line, field) {
-                Some(value) => Ok((key.clone(), value)),
-                None => Err(field.clone()),
-            };
             match wanted.iter().map(entry).collect() {
                 Ok(entries) => record.descriptors.push(LoggedDescriptor {
                     entries,
@@ -114,27 +158,7 @@ impl Parser {
                 }
             }
         }
-        Ok(record)
     }
-}
-
-/// Drops what `kubectl logs --prefix --timestamps` and a node's own log files put before a line.
-fn without_container_prefix(mut line: &[u8]) -> &[u8] {
-    if line.starts_with(b"[pod/")
-        && let Some((_, rest)) = split(line, b"] ")
-    {
-        line = rest;
-    }
-    if starts_with_date(line)
-        && let Some((_, rest)) = split(line, b" ")
-    {
-        // Caddy writes its access log to standard error.
-        line = rest
-            .strip_prefix(b"stdout F ")
-            .or(rest.strip_prefix(b"stderr F "))
-            .unwrap_or(rest);
-    }
-    line
 }
 
 /// Whether the text starts as `2025-03-01` does.

@@ -106,6 +106,11 @@ pub fn parse(line: &Value, fields: &NamedFields, headers: &[HeaderName]) -> anyh
     Ok(record)
 }
 
+/// Whether the line is from one of the proxies whose fields are known.
+pub fn is_known(line: &Value) -> bool {
+    recognise(line, &NamedFields::default()).is_ok()
+}
+
 fn recognise(line: &Value, fields: &NamedFields) -> anyhow::Result<&'static Layout> {
     let has_any = |names: &[&str]| names.iter().any(|name| line.get(name).is_some());
     if has_any(ENVOY.time) || has_any(ENVOY.client) {

@@ -36,6 +36,7 @@ fn parser(named: &[&str]) -> Parser {
     Parser {
         fields: NamedFields::new(named.collect(), Vec::new()),
         headers: vec![USER_AGENT],
+        trusted_proxies: Vec::new(),
     }
 }
 

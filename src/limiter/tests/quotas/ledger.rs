@@ -21,7 +21,8 @@ on_every_store!(
     a_reset_and_shadow_mode_leave_the_bill_whole,
     a_row_is_final_once_its_reservations_have_timed_out,
     a_range_of_ends_gives_each_row_once,
-    a_renamed_limit_keeps_its_rows_and_its_sizes
+    a_renamed_limit_keeps_its_rows_and_its_sizes,
+    an_edit_of_the_period_starts_a_row_at_its_first_call
 );
 
 pub(super) fn query(periods_ago: u32) -> LedgerQuery {
@@ -278,4 +279,18 @@ async fn a_renamed_limit_keeps_its_rows_and_its_sizes(program: Option<&str>) {
     quotas.install(&renamed).await;
     assert!(quotas.allows("tenant=a", 600).await && !quotas.allows("tenant=a", 1).await);
     assert_eq!(quotas.rows(query(0)).await, ["a 1000/1000 01-01 02-01"]);
+}
+
+async fn an_edit_of_the_period_starts_a_row_at_its_first_call(program: Option<&str>) {
+    let quotas = Quotas::new(program, RULES).await;
+    quotas.go_to("2090-03-02T12:00:00Z");
+    assert!(quotas.allows("tenant=a", 10).await);
+    assert_eq!(quotas.rows(query(0)).await, ["a 10/100 03-01 04-01"]);
+    quotas.go_to("2090-03-15T12:00:00Z");
+    quotas
+        .install(&RULES.replace("unit: month", "unit: week"))
+        .await;
+    assert!(quotas.allows("tenant=a", 3).await);
+    assert_eq!(quotas.rows(query(0)).await, ["a 3/100 03-15 03-20"]);
+    assert_eq!(quotas.rows(query(1)).await, ["a 10/100 03-01 03-15"]);
 }

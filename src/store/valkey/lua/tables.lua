@@ -55,16 +55,16 @@ local function find(periods, new, placement)
   end
 end
 
-local function open_period(periods, new, placement)
+local function open_period(periods, new, placement, first_at)
   local start, ends = unpack_bytes('<I7I7', new)
   local index = 1
   while periods[index] do
-    local old_start, old_end = unpack_bytes('<I7I7', periods[index])
+    local old_start, old_end, old_stamp = unpack_bytes('<I7I7I7', periods[index])
     if placement == EXACT and old_start <= start then
       periods[index] = pack('<I7I7', old_start, math.min(old_end, start)) .. sub(periods[index], 15)
       break
-    elseif placement ~= EXACT and old_end <= ends then
-      start = math.max(start, old_end)
+    elseif placement ~= EXACT and old_start <= first_at and old_stamp < ends then
+      start = math.max(start, math.min(old_end, first_at))
       break
     end
     index = index + 1
@@ -120,7 +120,7 @@ function operations.bill()
     local credit_spent, header, periods = read_row(row)
     local index = find(periods, new, placement)
     if is_new and not index and placement ~= ONLY_TERMS and (row or room > 0) then
-      index, room = open_period(periods, new, placement), row and room or room - 1
+      index, room = open_period(periods, new, placement, first_at), row and room or room - 1
     end
     if not index then
       reply[#reply + 1] = '\0'

@@ -26,6 +26,9 @@ pub enum Fault {
     Restart,
     KillPrimary,
     KillHeadgate,
+    Empty,
+    Evict,
+    OlderSnapshot,
 }
 
 impl Fault {
@@ -41,6 +44,8 @@ impl Fault {
         Self::KillPrimary,
         Self::KillHeadgate,
     ];
+    /// The faults in which a primary loses what it had acknowledged.
+    pub const LOSSES: [Self; 3] = [Self::Empty, Self::Evict, Self::OlderSnapshot];
     pub const HARMLESS: [Self; 3] = [Self::Delay, Self::FlushScripts, Self::MoveSlotByKeys];
 
     /// The first cell of this fault's row in `docs/store-faults.md`.
@@ -52,7 +57,7 @@ impl Fault {
             Self::PlannedFailover => "A planned Cluster failover",
             Self::Pause => "It stalls, or the network goes silent",
             Self::BreakConnections => "The connection breaks before a reply",
-            Self::Restart => "It restarts",
+            Self::Restart | Self::Empty | Self::Evict | Self::OlderSnapshot => "It restarts",
             Self::KillPrimary => "A primary dies, and its replica is promoted",
             Self::KillHeadgate => "A replica of Headgate is killed",
         }
@@ -68,7 +73,11 @@ pub struct System {
 
 impl System {
     pub async fn start(rules: &'static str) -> Self {
-        let mut cluster = Cluster::start_with(VALKEY, "--appendonly yes --appendfsync no").await;
+        let mut cluster = Cluster::start_with(
+            VALKEY,
+            "--appendonly yes --appendfsync no --enable-debug-command yes",
+        )
+        .await;
         cluster.add_replica(0).await;
         let mut system = Self {
             cluster,
@@ -85,8 +94,10 @@ impl System {
         system
     }
 
-    fn builder(&self) -> Builder {
-        Headgate::with_rules(self.rules).store(&self.cluster.url())
+    pub fn builder(&self) -> Builder {
+        Headgate::with_rules(self.rules)
+            .with_admin_token()
+            .store(&self.cluster.url())
     }
 
     /// A busy machine can outlast the short timeout, so that replica is used only where calls may fail.
@@ -150,6 +161,27 @@ impl System {
                 self.cluster.nodes[STANDBY].restart().await;
             }
             Fault::KillHeadgate => self.replicas[1].process.kill(),
+            Fault::Empty => node.run("FLUSHALL"),
+            Fault::Evict => {
+                node.run("CONFIG SET maxmemory-policy allkeys-random maxmemory 1");
+                more_calls(10).await;
+                node.run("CONFIG SET maxmemory 0 maxmemory-policy noeviction");
+            }
+            Fault::OlderSnapshot => {
+                // The first primary's replica would keep the later writes.
+                let node = &self.cluster.nodes[victim.max(1)];
+                node.run("SAVE");
+                more_calls(100).await;
+                node.run("DEBUG RELOAD NOSAVE");
+                // The log of writes has the later ones too, until it is written anew.
+                node.cli(&["BGREWRITEAOF"]);
+                eventually("the rewrite", async || {
+                    node.statistic("aof_rewrite_in_progress:")
+                        + node.statistic("aof_rewrite_scheduled:")
+                        == 0
+                })
+                .await;
+            }
         }
         self.cluster.agree().await;
     }

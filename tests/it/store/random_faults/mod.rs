@@ -4,7 +4,7 @@
 //! `FAULT_ROUNDS` and `FAULT_SEED` make a longer or a different run.
 
 mod checker;
-mod faults;
+pub mod faults;
 mod slots;
 
 use std::cell::{Cell, RefCell};
@@ -17,6 +17,7 @@ use self::faults::{Fault, System};
 use self::slots::Slots;
 use super::*;
 use crate::support::calls::Grpc;
+use crate::support::setting;
 
 /// Every limit charges only allowed calls, and lasts longer than any run.
 const RULES: &str = "
@@ -36,10 +37,6 @@ const KEYS: [(&str, usize, u64); 3] = [("user", 8, 12), ("team", 2, 40), ("site"
 /// do not count, since they can be most of the calls and spend nothing.
 const CALLS_PER_GENERATION: usize = 100;
 const CALLERS_PER_REPLICA: usize = 3;
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
 
 #[tokio::test]
 async fn the_history_keeps_the_promises_of_the_fault_table() {

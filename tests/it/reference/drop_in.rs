@@ -10,7 +10,7 @@ use prost::Message;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::calls::{self, Code, RateLimitResponse, json_request, request};
 use crate::support::headgate::Headgate;
 use crate::support::process::Process;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::headgate::{Builder, Headgate};
 use crate::support::process::{free_port, loopback};
 

@@ -1,6 +1,6 @@
 //! `headgate test`.
 
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::repository;
 
 const RULES: &str = "\

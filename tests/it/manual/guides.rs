@@ -22,7 +22,7 @@ export PORT=8080 GRPC_PORT=8081 HEADGATE_SERVER=http://127.0.0.1:8080
 
 /// Runs the pages' shell blocks as one script, beside a copy of one folder of `config/`. Returns all that it prints.
 async fn run(pages: &[&str], config: &str) -> String {
-    let ports = ["6379", "8080", "8081", "10000", "10001"]
+    let ports = ["6379", "8080", "8081", "8090", "10000", "10001", "10002"]
         .map(|shipped| (shipped, free_port().to_string()));
     let adapt = |text: &str| {
         let port =
@@ -38,7 +38,11 @@ async fn run(pages: &[&str], config: &str) -> String {
     };
     let folder = TempDir::new().unwrap();
     fs::create_dir_all(folder.path().join(config)).unwrap();
-    for file in ["envoy.yaml", "rules.yaml"].map(|name| format!("{config}/{name}")) {
+    for entry in fs::read_dir(repository(config)).unwrap() {
+        let file = Path::new(config)
+            .join(entry.unwrap().file_name())
+            .display()
+            .to_string();
         fs::write(
             folder.path().join(&file),
             adapt(&fs::read_to_string(repository(&file)).unwrap()),
@@ -67,6 +71,7 @@ async fn run(pages: &[&str], config: &str) -> String {
         command
             .env_clear()
             .env("PATH", path)
+            .env("PYTHON", repository(".tools/bin/venv-python"))
             .env("TMPDIR", folder.path()),
     );
     // Listing a ledger gives way to all other work, so on a loaded machine a guide can outlast the usual wait.
@@ -88,21 +93,79 @@ fn statuses(output: &str) -> Vec<u16> {
 async fn the_quota_guide_leads_from_plans_to_an_export() {
     let guide = fs::read_to_string(repository("docs/quotas.md")).unwrap();
     assert!(guide.contains(&fs::read_to_string(repository("config/quotas/rules.yaml")).unwrap()));
-    let output = run(&["docs/quotas.md", "docs/clients.md"], "config/quotas").await;
+    let output = run(
+        &[
+            "docs/quotas.md",
+            "docs/clients.md",
+            "docs/ledger.md",
+            "docs/budgets.md",
+        ],
+        "config/quotas",
+    )
+    .await;
     assert_eq!(
         statuses(&output),
-        [200, 200, 200, 429, 200, 200, 429],
+        [
+            200, 200, 200, 429, 200, 200, 429, 200, 200, 200, 200, 200, 200, 200, 429
+        ],
         "{output}"
     );
-    for text in [
-        "plan: pro",
-        "\"tenant=acme\",4,1005000,",
-        "\"tenant=globex\",1,4294967295,",
-        "unpaid invoice",
-        r#""size":5000"#,
-    ] {
+    assert_has(
+        &output,
+        &[
+            "plan: pro",
+            "\"tenant=acme\",4,1005000,",
+            "\"tenant=globex\",1,4294967295,",
+            "unpaid invoice",
+            r#""size":5000"#,
+            "2 from credit, 2 overage",
+            "revoked 100 of calls",
+            "erased the client with the ID",
+        ],
+    );
+}
+
+fn assert_has(output: &str, texts: &[&str]) {
+    for text in texts {
         assert!(output.contains(text), "{text} is not in {output}");
     }
+}
+
+#[tokio::test]
+async fn the_runbooks_keep_every_bill() {
+    let output = run(&["docs/runbooks.md"], "config/quotas").await;
+    assert_has(
+        &output,
+        &[
+            "999960 of 1000000",
+            "\"tenant=acme\",40,1000000,",
+            "shop calls: ledger ends",
+            "Nothing is lost.",
+            "envoyproxy/ratelimit can load the new files.",
+        ],
+    );
+}
+
+#[tokio::test]
+async fn the_llm_guide_leads_to_an_invoice() {
+    let guide = fs::read_to_string(repository("docs/llm-gateway.md")).unwrap();
+    assert!(guide.contains(&fs::read_to_string(repository("config/llm/rules.yaml")).unwrap()));
+    let output = run(&["docs/llm-gateway.md"], "config/llm").await;
+    assert_eq!(
+        statuses(&output),
+        [200, 200, 401, 200, 429, 429, 200, 200, 200, 429, 200],
+        "{output}"
+    );
+    assert_has(
+        &output,
+        &[
+            "org=acme has reached 80% of spend",
+            "model large: $0.100",
+            "model small: $0.006",
+            "team acme/support: $0.056",
+            "total $0.106, from credit $0.006, overage $0.000",
+        ],
+    );
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use crate::check::{assert_ran, headgate, headgate_reading};
+use crate::commands::check::{assert_ran, headgate, headgate_reading};
 use crate::support::repository;
 
 const RULES: &str = r#"

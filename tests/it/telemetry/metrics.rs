@@ -201,18 +201,23 @@ async fn a_domain_with_more_rules_than_series_leaves_some_for_the_others() {
     }
 }
 
-/// These add a record, a ledger and a dry run to `RULES`.
+/// These add a record, a ledger, a dry run and a pool to `RULES`.
 const QUOTA_RULES: &str = "  - key: tenant
     rate_limits:
       - {name: calls, unit: year, requests_per_unit: 2, ledger: {log_at: [50]}}
       - {name: trial, unit: day, requests_per_unit: 0, dry_run: true}
+  - {key: member, rate_limit: {pool: search}}
+pools: {search: {unit: second, requests_per_unit: 5}}
 client_keys: [tenant]
 ";
 
 /// The metrics of a server that has allowed, refused, met odd bytes and lost its store.
 async fn eventful_metrics() -> String {
     let valkey = Valkey::start().await;
-    let server = Headgate::with_rules(&format!("{RULES}{QUOTA_RULES}"))
+    let server = Headgate::builder()
+        .file("rules/shop.yaml", format!("{RULES}{QUOTA_RULES}"))
+        .file("rules/bad.yaml", "domain: bad\ndescriptors: 1")
+        .args(["--rules", "rules", "--isolate-domains"])
         .store(&valkey.url())
         .args(["--on-store-failure", "local"])
         .start()
@@ -304,4 +309,49 @@ async fn the_metrics_listener_serves_its_path_and_nothing_else() {
             404
         );
     }
+}
+
+#[tokio::test]
+async fn metrics_name_the_refusing_limit_the_misses_and_the_held_back_file() {
+    let metrics = eventful_metrics().await;
+    for series in [
+        "headgate_unknown_domain_calls_total 1\n",
+        "headgate_rule_file_held_back{file=\"rules/bad.yaml\"} 1\n",
+        "headgate_descriptors_total{domain=\"shop\",matched=\"yes\"} ",
+    ] {
+        assert!(metrics.contains(series), "{series} is not in {metrics}");
+    }
+
+    let rules = "
+domain: d
+descriptors:
+  - {key: exempt}
+  - key: user
+    rate_limits:
+      - {name: wide, unit: year, requests_per_unit: 9}
+      - {unit: month, requests_per_unit: 1}
+";
+    let server = Headgate::with_rules(rules).start().await;
+    server
+        .client()
+        .await
+        .admitted(3, "d", &["user=a", "exempt=1", "usr=a"])
+        .await;
+    let count = async |name, label, value| server.metric(name, &[(label, value)]).await;
+    assert_eq!(
+        count("headgate_limit_refusals_total", "limit", "user per month").await,
+        2.0
+    );
+    assert_eq!(
+        count("headgate_limit_refusals_total", "limit", "wide").await,
+        0.0
+    );
+    assert_eq!(
+        count("headgate_descriptors_total", "matched", "yes").await,
+        6.0
+    );
+    assert_eq!(
+        count("headgate_descriptors_total", "matched", "no").await,
+        3.0
+    );
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use regex::Regex;
 
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::headgate::{Builder, Headgate, listener};
 use crate::support::process::{free_port, loopback};
 use crate::support::valkey::Valkey;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::calls::{self, Code, RateLimitResponse, Reply, json_request, request};
 use crate::support::eventually;
 use crate::support::headgate::Headgate;

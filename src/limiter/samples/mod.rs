@@ -1,6 +1,9 @@
-//! Samples of refused clients and of descriptors that match nothing, for the console. Their size is fixed.
+//! Samples of heavy clients, of refused ones, and of descriptors that match nothing. Their size is bounded.
 
-use std::collections::VecDeque;
+mod heaviest;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -8,6 +11,8 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
+use self::heaviest::Heaviest;
+pub use self::heaviest::HeavyClients;
 use super::RefusalCause;
 use super::call::Entry;
 use crate::ranking::Ranking;
@@ -25,8 +30,10 @@ const HALF_LIFE: Duration = Duration::from_secs(300);
 pub struct Samples {
     /// Its key is random, so that no client can choose to share a row with another.
     hasher: ahash::RandomState,
+    call_sampler: Sampler,
     refusal_sampler: Sampler,
     miss_sampler: Sampler,
+    heaviest: Mutex<Heaviest>,
     refusals: Mutex<RecentRefusals>,
     /// The newest comes first.
     misses: Mutex<VecDeque<Miss>>,
@@ -46,10 +53,9 @@ pub struct Sample {
 #[derive(Clone, Debug)]
 pub struct RefusedClient {
     pub sample: Arc<Sample>,
-    /// The rule and the cause of the latest refusal.
+    /// The rule of one of its refusals.
     pub rule: String,
-    pub cause: RefusalCause,
-    pub calls: u64,
+    pub causes: BTreeMap<RefusalCause, u64>,
 }
 
 /// A descriptor that matched no rule.
@@ -60,7 +66,7 @@ pub struct Miss {
 }
 
 struct RecentRefusals {
-    /// Ranks a sample's id together with a [`RefusalCause::group`].
+    /// Ranks a sample's id together with a cause.
     ranking: Ranking<(u64, RefusalCause), LatestRefusal>,
     halved: Instant,
 }
@@ -68,7 +74,6 @@ struct RecentRefusals {
 struct LatestRefusal {
     sample: Arc<Sample>,
     rule: String,
-    cause: RefusalCause,
 }
 
 /// Chooses which events to keep, so that a flood costs little.
@@ -83,6 +88,8 @@ impl Default for Samples {
         let now = Instant::now();
         Self {
             hasher: ahash::RandomState::new(),
+            call_sampler: Sampler::new(now),
+            heaviest: Mutex::new(Heaviest::new(now)),
             refusal_sampler: Sampler::new(now),
             miss_sampler: Sampler::new(now),
             refusals: Mutex::new(RecentRefusals {
@@ -95,6 +102,35 @@ impl Default for Samples {
 }
 
 impl Samples {
+    /// Notes a call that is one of `earlier_calls` which its rule has just had. A busy rule is sampled more
+    /// thinly than a quiet one, so that it does not crowd that out.
+    pub(super) fn note_call<'a>(
+        &self,
+        domain: &[u8],
+        descriptor: impl FnOnce() -> Masked<'a>,
+        rule: impl FnOnce() -> String,
+        hits: u64,
+        earlier_calls: u64,
+        now: Instant,
+    ) {
+        let Some(of_rule) = weight_after(earlier_calls) else {
+            return;
+        };
+        let Some(of_all) = self.call_sampler.weight(now) else {
+            return;
+        };
+        let sample = self.sample(domain, &descriptor(), heaviest::MAX_SAMPLE_BYTES);
+        let rule = (String::from_utf8_lossy(domain).into(), rule());
+        self.heaviest
+            .lock()
+            .add(rule, sample, hits.saturating_mul(of_rule * of_all), now);
+    }
+
+    /// The `count` heaviest clients of each rule of a domain. The busiest rule comes first.
+    pub fn heaviest(&self, domain: &str, count: usize, now: Instant) -> Vec<HeavyClients> {
+        self.heaviest.lock().of_domain(domain, count, now)
+    }
+
     pub(super) fn note_refusal<'a>(
         &self,
         domain: &[u8],
@@ -107,11 +143,10 @@ impl Samples {
             return;
         };
         let latest = LatestRefusal {
-            sample: self.sample(domain, &descriptor()),
+            sample: self.sample(domain, &descriptor(), MAX_SAMPLE_BYTES),
             rule: rule(),
-            cause,
         };
-        let row = (latest.sample.id, cause.group());
+        let row = (latest.sample.id, cause);
         self.aged_refusals(now).ranking.add(row, calls, latest);
     }
 
@@ -124,15 +159,14 @@ impl Samples {
         if self.miss_sampler.weight(now).is_none() {
             return;
         }
-        let sample = self.sample(domain, &descriptor());
+        let sample = self.sample(domain, &descriptor(), MAX_SAMPLE_BYTES);
         let mut misses = self.misses.lock();
         misses.retain(|known| known.sample.id != sample.id);
         misses.truncate(MAX_MISSES - 1);
         misses.push_front(Miss { sample, seen: now });
     }
 
-    fn sample(&self, domain: &[u8], descriptor: &Masked<'_>) -> Arc<Sample> {
-        let mut room = MAX_SAMPLE_BYTES;
+    fn sample(&self, domain: &[u8], descriptor: &Masked<'_>, mut room: usize) -> Arc<Sample> {
         let mut is_cut = false;
         let mut keep = |text: &[u8]| {
             let kept = &text[..text.len().min(room)];
@@ -157,19 +191,25 @@ impl Samples {
     /// The most refused client comes first.
     pub fn refused_clients(&self, count: usize, now: Instant) -> Vec<RefusedClient> {
         let refusals = self.aged_refusals(now);
-        let top = refusals.ranking.top(count).into_iter();
-        top.map(|(_, count)| RefusedClient {
-            sample: count.note.sample.clone(),
-            rule: count.note.rule.clone(),
-            cause: count.note.cause,
-            calls: count.seen,
-        })
-        .collect()
+        let mut by_id = BTreeMap::new();
+        for (&(id, cause), count) in refusals.ranking.top(MAX_CLIENTS) {
+            let client = by_id.entry(id).or_insert_with(|| RefusedClient {
+                sample: count.note.sample.clone(),
+                rule: count.note.rule.clone(),
+                causes: BTreeMap::new(),
+            });
+            client.causes.insert(cause, count.seen);
+        }
+        let mut clients: Vec<_> = by_id.into_values().collect();
+        clients.sort_by_key(|client| Reverse(client.calls()));
+        clients.truncate(count);
+        clients
     }
 
     pub fn clear(&self) {
         self.refusals.lock().ranking = Ranking::new(MAX_CLIENTS);
         self.misses.lock().clear();
+        self.heaviest.lock().clear();
     }
 
     pub fn misses(&self) -> Vec<Miss> {
@@ -183,6 +223,12 @@ impl Samples {
             refusals.ranking.halve();
         }
         refusals
+    }
+}
+
+impl RefusedClient {
+    pub fn calls(&self) -> u64 {
+        self.causes.values().sum()
     }
 }
 
@@ -210,7 +256,12 @@ impl Sampler {
             self.second.store(second, Relaxed);
             self.seen.store(0, Relaxed);
         }
-        let weight = self.seen.fetch_add(1, Relaxed) / FULL_RATE + 1;
-        (fastrand::u64(..weight) == 0).then_some(weight)
+        weight_after(self.seen.fetch_add(1, Relaxed))
     }
+}
+
+/// How many events the one after `earlier` others stands for, if it is sampled.
+fn weight_after(earlier: u64) -> Option<u64> {
+    let weight = earlier / FULL_RATE + 1;
+    (fastrand::u64(..weight) == 0).then_some(weight)
 }

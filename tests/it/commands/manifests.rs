@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::check::{assert_ran, headgate, headgate_reading};
+use crate::commands::check::{assert_ran, headgate, headgate_reading};
 use crate::support::process::output;
 use crate::support::repository;
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::check::{assert_ran, headgate};
+use crate::commands::check::{assert_ran, headgate};
 use crate::support::headgate::Headgate;
 
 const RULES: &str = "\

@@ -1,0 +1,4 @@
+//! The manual says what the code does.
+
+mod guides;
+mod imports;

@@ -1,0 +1,7 @@
+//! Headgate behind real proxies.
+
+mod envoy;
+mod istio;
+mod nginx;
+mod reports;
+mod sharing;

@@ -1,0 +1,5 @@
+//! Headgate in the place of envoyproxy/ratelimit.
+
+mod conformance;
+mod differential;
+mod drop_in;

@@ -1,0 +1,6 @@
+//! Logs, metrics and traces.
+
+mod logs;
+mod metrics;
+mod statsd;
+mod traces;
