@@ -27,7 +27,7 @@ pub struct LimitUsage {
 pub struct LedgerPage {
     pub rows: Vec<IgnoredAny>,
     pub next_page_token: Option<String>,
-    pub incomplete: bool,
+    pub gaps: Vec<serde_json::Value>,
 }
 
 impl JsonApi {
@@ -68,6 +68,12 @@ impl JsonApi {
             .collect();
         let request = json!({"domain": DOMAIN, "clients": clients});
         self.post::<IgnoredAny>("/v1/clients/set", &request)?;
+        Ok(())
+    }
+
+    pub fn add_credit(&self, key: &str, value: &str, limit: &str, amount: u64) -> Result<()> {
+        let request = json!({"domain": DOMAIN, "entries": [{"key": key, "value": value}], "limit": limit, "amount": amount, "id": "1"});
+        self.post::<IgnoredAny>("/v1/clients/credit", &request)?;
         Ok(())
     }
 

@@ -53,13 +53,13 @@ struct Args {
     /// A limitador-server binary to compare with
     #[arg(long, value_name = "PATH")]
     limitador: Option<PathBuf>,
-    /// An envoyproxy/ratelimit binary to compare with, in peers, rates and envoy
+    /// An envoyproxy/ratelimit binary to compare with, in mixed, features, peers, rates and envoy
     #[arg(long, value_name = "PATH")]
     reference: Option<PathBuf>,
     /// A Gubernator binary to compare with, in peers
     #[arg(long, value_name = "PATH")]
     gubernator: Option<PathBuf>,
-    /// An earlier Headgate binary to compare with, in throughput, algorithms and rates
+    /// An earlier Headgate binary to compare with, in mixed, throughput, algorithms and rates
     #[arg(long, value_name = "PATH")]
     earlier: Option<PathBuf>,
     /// The Headgate binary to measure

@@ -23,6 +23,8 @@ pub struct Tuning {
 
 impl Tuning {
     pub const DEFAULT: Self = Self::new(10, 0, 1);
+    /// On one Valkey, none of the candidates is much faster than this.
+    pub const POOL_OF_THREE: Self = Self::new(3, 0, 1);
 
     const fn new(pool_size: u8, window_micros: u16, parallelism: u8) -> Self {
         Self {
@@ -46,7 +48,7 @@ impl Tuning {
             vec![
                 Self::DEFAULT,
                 Self::new(1, 0, 1),
-                Self::new(3, 0, 1),
+                Self::POOL_OF_THREE,
                 Self::new(32, 0, 1),
             ]
         }

@@ -7,11 +7,14 @@ use tempfile::TempDir;
 
 use crate::process::{Port, Process, cores, number_after, tool, wait_until};
 
+pub const DATA_FILE: &str = "headgate.db";
 const SLOTS: [&str; 3] = ["0 5460", "5461 10922", "10923 16383"];
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Store {
     Memory,
+    #[value(skip)]
+    Sqlite,
     Valkey,
     /// This is one Valkey behind a relay, which makes each round trip take this long.
     #[value(skip)]
@@ -23,6 +26,7 @@ impl Store {
     pub fn name(self) -> &'static str {
         match self {
             Self::Memory => "Memory",
+            Self::Sqlite => "SQLite",
             Self::Valkey | Self::Distant(_) => "Valkey",
             Self::Cluster => "Cluster of 3",
         }
@@ -32,6 +36,7 @@ impl Store {
     pub fn start(self) -> Result<(Vec<Process>, String)> {
         let (primaries, scheme) = match self {
             Self::Memory => return Ok((Vec::new(), "memory".into())),
+            Self::Sqlite => return Ok((Vec::new(), format!("sqlite:{DATA_FILE}"))),
             Self::Valkey | Self::Distant(_) => (vec![valkey(&[])?], "redis"),
             Self::Cluster => (cluster()?, "redis-cluster"),
         };

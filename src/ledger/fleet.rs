@@ -227,10 +227,23 @@ impl Fleet {
         self.reports().any(|(name, report)| name != own && matches!(report, Report::Replica { through, has_signed_off: false, .. } if through + SILENCE > now))
     }
 
+    /// Every replica has reported up to this time, or has been silent for longer than `patience`.
+    pub fn through(&self, now: Micros, patience: Micros) -> Micros {
+        let running = self.reports().filter_map(|(_, report)| match report {
+            Report::Replica {
+                through,
+                has_signed_off: false,
+                ..
+            } if through + patience > now => Some(through),
+            _ => None,
+        });
+        running.fold(now, Micros::min)
+    }
+
     pub fn coverage(&self, ledger: LedgerId, now: Micros) -> Coverage {
         let mut coverage = Coverage {
             gaps: Vec::new(),
-            through: now,
+            through: self.through(now, LONG_SILENCE),
         };
         for (_, report) in self.reports() {
             let gaps = self.gaps_of(report, now).into_iter();
@@ -238,15 +251,6 @@ impl Fleet {
                 gaps.filter(|(of, _)| of.is_none_or(|of| of == ledger))
                     .map(|(_, gap)| gap),
             );
-            if let Report::Replica {
-                through,
-                has_signed_off: false,
-                ..
-            } = report
-                && through + LONG_SILENCE > now
-            {
-                coverage.through = coverage.through.min(through);
-            }
         }
         coverage.gaps.sort_by_key(|gap| (gap.cause, gap.from));
         coverage.gaps.dedup_by(|later, earlier| {

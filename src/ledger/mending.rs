@@ -6,10 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
+use super::balancing::Balancing;
 use super::pending::Sum;
 use super::{Book, Ledgers, WRITE_INTERVAL};
-use crate::algorithm::Limit;
-use crate::algorithm::MAX_COUNT;
+use crate::algorithm::{Limit, MAX_COUNT};
 use crate::policy::FailurePolicy;
 use crate::store::billing::{Entry, Row, Total};
 use crate::store::{Action, Check, CounterKey, Failure, Retention, Role};
@@ -61,7 +61,7 @@ impl Mending {
 
     /// Another replica may hold a reset or a settle that lowers the bill. So a row is read again after every
     /// replica has written and has sent its sums under `sync`, and the lower figures count.
-    pub async fn run(&mut self, ledgers: &Ledgers) {
+    pub async fn run(&mut self, ledgers: &Ledgers, balancing: &mut Balancing) {
         let is_due = |suspect: &Suspect| {
             !ledgers.store.is_shared()
                 || suspect.since.elapsed()
@@ -80,7 +80,19 @@ impl Mending {
             .flat_map(|together| together.chunks(CHECKS_PER_STEP));
         let steps: Vec<_> = steps.map(|step| mend(ledgers, step)).collect();
         if futures_util::future::try_join_all(steps).await.is_ok() {
-            self.0.drain(..due);
+            for Suspect {
+                book,
+                entry,
+                key,
+                limit,
+                total,
+                ..
+            } in self.0.drain(..due)
+            {
+                if limit.credit > 0 || total.credit_spent > 0 {
+                    balancing.watch(key, book, entry.id, limit, ledgers.store.now());
+                }
+            }
         }
     }
 }

@@ -6,6 +6,7 @@
 //! said there, a listing (`reading`) knows what may be missing.
 
 mod account;
+mod balancing;
 mod fleet;
 mod mending;
 mod migration;

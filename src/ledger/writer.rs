@@ -8,7 +8,8 @@ use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 
-use super::fleet::{Fleet, LONG_SILENCE, Report};
+use super::balancing::Balancing;
+use super::fleet::{Fleet, LONG_SILENCE, Report, SILENCE};
 use super::mending::Mending;
 use super::partition::{KEPT_FOR, Partition, Progress};
 use super::pending::Sum;
@@ -44,6 +45,7 @@ pub struct Writer {
     marked_at: Micros,
     has_failed: bool,
     mending: Mending,
+    balancing: Balancing,
     max_kept_bytes: usize,
 }
 
@@ -93,6 +95,7 @@ impl Writer {
             marked_at: 0,
             has_failed: false,
             mending: Mending::default(),
+            balancing: Balancing::default(),
             max_kept_bytes,
         }
     }
@@ -123,8 +126,11 @@ impl Writer {
             .any(|ledger| ledger.is_stuck || !ledger.is_registered);
         self.take_sums(ledgers, now);
         let written = self.write_partitions(ledgers, now).await;
-        self.mending.run(ledgers).await;
+        self.mending.run(ledgers, &mut self.balancing).await;
         written?;
+        self.balancing
+            .run(ledgers, self.fleet.through(self.through, SILENCE))
+            .await;
         if is_held {
             // Sums were left where they were, and are taken on the next turn.
             return if self.ledgers.values().all(|ledger| ledger.is_registered) {

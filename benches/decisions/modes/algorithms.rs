@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::throughput::{COSTS, costs, speed_up};
 use crate::bench::Bench;
 use crate::report::Table;
+use crate::store::Store;
 use crate::workload::Workload;
 
 /// No run fills these limits. The bucket refills slowly, so that its counter does not expire between calls.
@@ -27,7 +28,8 @@ pub const LIMITS: [(&str, &str); 4] = [
 pub fn run(bench: &Bench) -> Result<()> {
     let columns = format!("Store | Algorithm | {COSTS} | × the fixed window | × the earlier build");
     let table = Table::start("Algorithms, flat out, 100,000 keys", &columns)?;
-    for store in bench.usual_stores() {
+    let cluster = Some(Store::Cluster).filter(|&store| bench.measures(store));
+    for store in bench.usual_stores().chain(cluster) {
         let setup = bench.setup(store, Workload::many_keys());
         let current = LIMITS.map(|(_, limit)| setup.clone().with_limit(limit));
         let mut setups = current.to_vec();

@@ -6,9 +6,11 @@ mod clients;
 mod cluster;
 mod distance;
 mod envoy;
+mod features;
 mod footprint;
 mod history;
 mod latency;
+mod mixed;
 mod outage;
 mod overload;
 mod pauses;
@@ -28,6 +30,12 @@ const MEBIBYTE: f64 = 1024.0 * 1024.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mode {
+    /// A bucket, a quota and a sliding window in each call, against envoyproxy/ratelimit
+    Mixed,
+    /// What quotas, credit, SQLite, pools and sync cost
+    Features,
+    /// The size of a large SQLite file, and the time to start with it
+    DataFile,
     /// Decisions a second on one core, and the cost of refusals and misses
     Throughput,
     /// Decisions a second against envoyproxy/ratelimit and Gubernator
@@ -83,6 +91,9 @@ impl Mode {
 
     pub fn run(self, bench: &Bench) -> Result<()> {
         match self {
+            Self::Mixed => mixed::run(bench),
+            Self::Features => features::run(bench),
+            Self::DataFile => clients::data_file::run(bench),
             Self::Throughput => throughput::run(bench),
             Self::Peers => peers::run(bench),
             Self::Rates => rates::run(bench),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::algorithms::LIMITS;
 use super::throughput::{COSTS, costs};
 use crate::bench::Bench;
 use crate::load::Pace;
@@ -34,7 +35,12 @@ pub fn run(bench: &Bench) -> Result<()> {
     let reference = bench.on_reference(&headgate);
     let earlier = bench.on_earlier(&headgate);
     let mut cases = vec![
-        ("Headgate", headgate),
+        ("Headgate", headgate.clone()),
+        (
+            "Headgate, sliding window",
+            headgate.clone().with_limit(LIMITS[1].1),
+        ),
+        ("Headgate, token bucket", headgate.with_limit(LIMITS[2].1)),
         ("Headgate, `--key-format envoy`", envoy_keys),
     ];
     cases.extend(earlier.map(|setup| ("The earlier build", setup)));

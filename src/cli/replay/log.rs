@@ -177,9 +177,7 @@ impl Log {
         while !self.held.is_empty() {
             self.run_earliest(run)?;
         }
-        self.flaws
-            .first_unreadable
-            .sort_by_key(|unreadable| unreadable.line);
+
         Ok(())
     }
 
@@ -232,7 +230,11 @@ impl Log {
 impl Flaws {
     pub fn add_unreadable(&mut self, line: u64, cause: impl std::fmt::Display) {
         self.unreadable += 1;
-        if self.first_unreadable.len() < MAX_LOCATED {
+        // A call that the limiter refuses as malformed is found only in its turn, after later lines have been read.
+        let position = self
+            .first_unreadable
+            .partition_point(|earlier| earlier.line < line);
+        if position < MAX_LOCATED {
             // A cause may quote the line.
             let cause = cause
                 .to_string()
@@ -240,7 +242,9 @@ impl Flaws {
                 .filter(|letter| !letter.is_control())
                 .take(MAX_CAUSE)
                 .collect();
-            self.first_unreadable.push(Unreadable { line, cause });
+            self.first_unreadable
+                .insert(position, Unreadable { line, cause });
+            self.first_unreadable.truncate(MAX_LOCATED);
         }
     }
 }

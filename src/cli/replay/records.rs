@@ -77,13 +77,15 @@ fn set(trial: &mut Trial, domain: &str, clients: &[Client]) -> anyhow::Result<us
             client
                 .sizes
                 .retain(|limit, _| settings.named_limits.contains_key(&**limit));
-            client
-                .grants
-                .retain(|grant| settings.named_limits.contains_key(&*grant.limit));
+
             let has_key = settings.is_client_key(client.key.as_bytes());
             stranded += usize::from(!has_key || client != *given);
             if has_key {
-                usable.push(client);
+                // A grant has an end but no start, so it would enlarge every period of the log.
+                usable.push(Client {
+                    grants: Vec::new(),
+                    ..client
+                });
             }
         }
         // They are set before any log's time, so that each of their ends is still to come.

@@ -189,5 +189,8 @@ async fn the_history_is_off_by_default_and_metadata_can_name_the_limit() {
             .contains("--refusal-history")
     );
     let fleet = calls::get(&server.debug_url("/api/fleet")).await.json();
-    assert_eq!(fleet["refused_clients"], Value::Null);
+    assert_eq!(
+        json!([fleet["has_history"], fleet["refused_clients"]]),
+        json!([false, []])
+    );
 }

@@ -72,7 +72,9 @@ async fn top_lists_heavy_clients_whether_or_not_they_are_refused() {
     }
     let all = server.run("top shop", 0).await;
     assert!(
-        all.contains("75.0%  tenant=big") && all.contains("api_key=") && !all.contains("hush"),
+        all.contains("30    75.0%   tenant=big")
+            && all.contains("api_key=")
+            && !all.contains("hush"),
         "{all}"
     );
     assert!(
@@ -210,7 +212,7 @@ async fn a_replay_takes_an_export_and_names_the_clients_of_a_dry_run() {
             0,
         )
         .await;
-    server.run("client set shop tenant=bad --block", 0).await;
+    server.run("client set shop tenant=bad --blocked", 0).await;
     fs::write(
         server.path("records"),
         server.run("client export shop", 0).await,

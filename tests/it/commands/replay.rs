@@ -214,23 +214,22 @@ fn a_client_is_found_behind_trusted_proxies_and_by_its_network() {
 }
 
 #[test]
-fn a_late_line_runs_at_the_latest_time() {
+fn a_line_that_is_too_late_to_reorder_runs_at_the_latest_time() {
     let log = [100, 130, 100, 130]
         .map(|time| format!("{}\n", json!({"time": time, "descriptors": ["user=a"]})));
+    assert_ran(replay(&log.concat(), &[]), 0, &["4 allowed, 0 refused"]);
     assert_ran(
-        replay(&log.concat(), &[]),
+        replay(&log.concat(), &["--reorder=0s"]),
         0,
         &[
             "3 allowed, 1 refused",
             "Lines out of order: 1, by up to 30s",
+            "put in order: 1, first line 3",
         ],
     );
+    // One line that is far ahead waits for its turn, and holds up no other.
     let stray = log.concat().replacen("130", "99999", 1);
-    assert_ran(
-        replay(&stray, &[]),
-        0,
-        &["warning: line 2 is over an hour ahead"],
-    );
+    assert_ran(replay(&stray, &[]), 0, &["4 allowed, 0 refused"]);
 }
 
 #[test]
@@ -464,7 +463,7 @@ fn a_named_field_that_does_nothing_is_reported() {
         ),
         (
             COMMON,
-            "--descriptor=user=tenant",
+            "--field=time=at",
             "did nothing for the lines that are not JSON",
         ),
     ] {

@@ -34,7 +34,11 @@ fn changed(
 
 #[tokio::test]
 async fn a_value_is_never_logged_and_is_hidden_once_it_is_secret() {
-    let server = server().args(["--refusal-history"]).start().await;
+    let server = server()
+        .args(["--refusal-history"])
+        .env("LOG_LEVEL", "info")
+        .start()
+        .await;
     let client = server.client().await;
     client.admitted(3, "shop", &["api_key=hush"]).await;
     server.process.logged("refused").await;
@@ -64,8 +68,8 @@ async fn an_anonymous_refund_lowers_no_bill_and_ends_no_lockout() {
     let server = server().start().await;
     let client = server.client().await;
     for (descriptor, expected) in [
-        ("tenant=a", Err(tonic::Code::PermissionDenied)),
-        ("login=a", Err(tonic::Code::PermissionDenied)),
+        ("tenant=a", Err(tonic::Code::Unauthenticated)),
+        ("login=a", Err(tonic::Code::Unauthenticated)),
         ("api_key=a", Ok(())),
     ] {
         client.admitted(4, "shop", &[descriptor]).await;

@@ -228,31 +228,33 @@ async fn check(
             {
                 return Some(None);
             }
-            println!("{name}: {billed} billed, {from_credit} from credit");
             ((billed - bill.hits).abs() <= bill.unsure).then_some(Some(from_credit))
         };
-        let from_credit = crate::support::eventually_some("the bill", is_settled).await;
+        let from_credit =
+            crate::support::eventually_some(&format!("the bill of {name}"), is_settled).await;
         if let Some(from_credit) =
             from_credit.filter(|_| bill.unsure == 0 && fault != Fault::KillHeadgate)
         {
             // A call makes the ledger mend a counter that was lost.
-            eventually("the balance", async || {
-                let nothing = v1::CheckRequest {
-                    cost: Some(0),
-                    ..check_request("shop", &[&format!("tenant={name}")])
-                };
-                let balance = server
-                    .client()
-                    .await
-                    .check(nothing)
-                    .await
-                    .unwrap()
-                    .limits
-                    .first()
-                    .map(|limit| limit.credit);
-                println!("{name}: balance {balance:?}, {from_credit} from credit");
-                balance == Some(CREDIT - from_credit)
-            })
+            eventually(
+                &format!("{name} to have {from_credit} less credit"),
+                async || {
+                    let nothing = v1::CheckRequest {
+                        cost: Some(0),
+                        ..check_request("shop", &[&format!("tenant={name}")])
+                    };
+                    let balance = server
+                        .client()
+                        .await
+                        .check(nothing)
+                        .await
+                        .unwrap()
+                        .limits
+                        .first()
+                        .map(|limit| limit.credit);
+                    balance == Some(CREDIT - from_credit)
+                },
+            )
             .await;
         }
     }

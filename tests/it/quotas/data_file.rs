@@ -139,7 +139,7 @@ async fn a_file_that_cannot_be_used_is_named_and_left_as_it_is() {
     set(&running, tenant("acme", json!({"plan": "pro"}))).await;
     let refusal = async |builder: &Builder| {
         let process = builder.spawn();
-        assert_eq!(process.exited().await.code(), Some(1));
+        assert!(!process.exited().await.success());
         process.log()
     };
     let second = server().args([

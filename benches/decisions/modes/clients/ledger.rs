@@ -138,7 +138,7 @@ fn list(server: &Server) -> Result<Listed> {
     loop {
         let page = server.http.ledger_page(LIMIT_NAME, &token)?;
         listed.rows += page.rows.len() as u64;
-        listed.incomplete |= page.incomplete;
+        listed.incomplete |= page.gaps.iter().any(|gap| gap["cause"] != "began");
         listed.most_resident = listed.most_resident.max(server.process.resident_bytes()?);
         token = page.next_page_token.unwrap_or_default();
         if token.is_empty() {

@@ -1,5 +1,6 @@
 //! The modes for clients' records and for the ledger share these rules and plans.
 
+pub mod data_file;
 pub mod ledger;
 pub mod records;
 mod replicas;
