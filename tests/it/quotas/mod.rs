@@ -7,6 +7,7 @@ mod commands;
 mod data_file;
 mod edits;
 mod faults;
+mod outages;
 mod webhooks;
 
 use serde_json::{Value, json};

@@ -2,5 +2,6 @@
 
 mod direct;
 mod envoy;
+mod faults;
 
 mod upstream;
