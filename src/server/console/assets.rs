@@ -16,22 +16,28 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     let style = asset("text/css; charset=utf-8", include_str!("console.css"));
     let mut routes = Router::new().route("/", page).route("/console.css", style);
     let modules = modules![
+        "card",
         "clients",
         "dom",
         "explanation",
         "fleet",
         "format",
+        "heaviest",
+        "limit",
         "list",
         "load",
         "lookup",
         "main",
         "misses",
+        "nearest",
+        "pools",
         "rates",
         "request",
         "rules",
         "store",
         "story",
         "traffic",
+        "verdict",
         "view"
     ];
     for (path, text) in modules {

@@ -73,13 +73,16 @@ impl NearQuota {
 
 /// Whether the page has anything to ask [`Fleet::show`] for.
 pub fn has_data(limiter: &Limiter) -> bool {
-    let has_ledger = limiter.active().is_ok_and(|active| {
+    has_ledger(limiter) || limiter.observers.history.is_some()
+}
+
+pub fn has_ledger(limiter: &Limiter) -> bool {
+    limiter.active().is_ok_and(|active| {
         active
             .rules
             .domains()
             .any(|domain| !domain.clients.ledgers.is_empty())
-    });
-    has_ledger || limiter.observers.history.is_some()
+    })
 }
 
 impl Fleet {

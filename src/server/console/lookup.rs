@@ -9,8 +9,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use smallvec::smallvec;
 
-use crate::limiter::{Api, Call, Descriptor, Error, LimitStatus, SizeSource, Verdict};
-use crate::rules::{DescriptorEntry, parse_descriptor_bytes};
+use crate::algorithm::{Limit, NO_CEILING};
+use crate::limiter::{Api, Call, Descriptor, Error, Invalid, LimitStatus, SizeSource, Verdict};
+use crate::rules::{ClientId, DescriptorEntry, parse_descriptor_bytes, show_whole_descriptor};
 use crate::server::access::Scoped;
 use crate::server::app::{App, now_ms};
 use crate::server::clients::shown_terms;
@@ -51,12 +52,17 @@ pub async fn answer(
 /// What `why` tells, and what the console adds: the next call's verdict, the records, and the sizes that will return.
 async fn card(app: &App, domain: &[u8], entries: &[DescriptorEntry<'_>]) -> Result<Value, Error> {
     let told = why::tell(app, domain, entries).await?;
-    let terms = app
-        .limiter
-        .admin("")
-        .terms_of(&*app.limiter.active()?, domain, entries);
+    let active = app.limiter.active()?;
+    let terms = app.limiter.admin("").terms_of(&active, domain, entries);
+    let masked = active.rules.masked(domain, entries.iter().copied());
+    let has_id = entries
+        .iter()
+        .any(|(key, value)| active.rules.hides(domain, key) && ClientId::parse(value).is_some());
     let mut card = json!(told.story);
     card["explanation"] = json!(told.explanation);
+    card["whole_client"] = show_whole_descriptor(masked.entries()).into();
+    card["needs_value"] = (told.story.cause == Invalid::SecretAsId.to_string()).into();
+    card["may_be_id"] = (has_id && told.story.limits.is_empty()).into();
     card["records"] = terms
         .iter()
         .map(|terms| json!(shown_terms(terms)))
@@ -78,18 +84,35 @@ async fn card(app: &App, domain: &[u8], entries: &[DescriptorEntry<'_>]) -> Resu
         limit["has_room"] = has_room(status).into();
         let grants_end = (status.matched.source == SizeSource::Grant)
             .then(|| status.reading.at + status.counter_reading().reset);
+        let origins = usage.origins(status);
         for (field, time) in [
-            ("after_size_until", usage.origins(status).size_until),
+            ("after_size_until", origins.size_until),
+            ("after_overage_until", origins.overage_until),
             ("after_grants", grants_end),
         ] {
             let Some(time) = time else { continue };
             let later = app.limiter.admin("").limits_at(&call, time + 1)?;
             if let Some(later) = later.iter().find(|later| later.name == status.matched.name) {
-                limit[field] = json!({"size": later.check.limit.capacity, "unlimited": later.check.limit.is_unlimited, "source": later.source.name()});
+                limit[field] = sizes_from(time / 1000, &later.check.limit, later.source);
             }
         }
     }
     Ok(card)
+}
+
+/// A limit's sizes from `from_ms` on, under the names that the limit itself has for them.
+fn sizes_from(from_ms: u64, limit: &Limit, source: SizeSource) -> Value {
+    let is_overage_unlimited = limit.overage == NO_CEILING;
+    json!({
+        "from_ms": from_ms,
+        "size": limit.capacity,
+        "requests_per_window": limit.rate,
+        "unlimited": limit.is_unlimited,
+        "weight": limit.membership.weight,
+        "size_source": source.name(),
+        "overage": if is_overage_unlimited { 0 } else { limit.overage },
+        "unlimited_overage": is_overage_unlimited,
+    })
 }
 
 /// The verdict that a call of one hit would get now.

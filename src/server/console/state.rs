@@ -32,6 +32,7 @@ pub fn of(app: &App, permission: &Permission, filter: &str) -> Value {
         "draining": app.draining.is_cancelled(),
         "shadow_mode": limiter.settings.shadow_mode,
         "has_fleet_data": permission.may_see_clients() && fleet::has_data(limiter),
+        "has_ledger": fleet::has_ledger(limiter),
         "load": load,
         "domains": active.map(|active| domains(&active.rules)).unwrap_or_default(),
         "held_back": active.map(|active| held_back(&active.rules)),

@@ -20,11 +20,14 @@ async fn a_lookup_shows_what_is_used_and_follows_the_calls() {
     client.admitted(3, "shop", &export).await;
     look_up(&browser, "shop", export[0]).await;
     browser.sees("#usage", "75 used, 925 left").await;
-    browser.sees_only("#lookup .status", &["Matched"]).await;
+    browser
+        .sees_only("#lookup .status", &["Next call: allowed"])
+        .await;
 
     client.admitted(37, "shop", &export).await;
     browser.sees("#usage", "1,000 used, 0 left").await;
-    browser.sees("#lookup .status", "nothing left").await;
+    browser.sees("#lookup .status", "refused").await;
+    browser.sees("#reasons", "nothing left").await;
 
     look_up(&browser, "shop", "tenant").await;
     browser.sees("#lookup-problem", "is not key=value").await;
@@ -43,14 +46,15 @@ async fn a_refused_client_leads_to_its_usage_and_follows_the_rules() {
     browser.sees("#usage", "3 used, 0 left").await;
 
     server.write_rules(&limited(7));
-    browser.sees("#lookup .limits", "7 per year").await;
+    browser.sees("#usage .size", "7 per year").await;
     browser.sees("#usage", "3 used, 4 left").await;
 
     server.write_rules(&(limited(7) + "  - {key: user, value: ada, deny: true}"));
     browser
         .sees_only("#refused .path", &["rule user=ada"])
         .await;
-    browser.sees("#lookup .status", "always refused").await;
+    browser.sees("#lookup .status", "denied").await;
+    browser.sees("#reasons", "always refused").await;
 }
 
 #[tokio::test]
@@ -59,11 +63,14 @@ async fn shadowed_calls_do_not_count_as_refused_once_shadow_mode_is_off() {
     let server = Headgate::with_rules(&in_shadow).start().await;
     let (client, browser) = (server.client().await, open(&server).await);
     assert_eq!(client.admitted(5, "shop", &["user=ada"]).await, 5);
+    browser.sees_only("#refused .shadowed .calls", &["5"]).await;
     server.write_rules(CLOSED);
     browser.sees("#load-source", "generation 2").await;
     assert_eq!(client.admitted(2, "shop", &["user=ada"]).await, 0);
     browser.sees_only("#refused .refused .calls", &["2"]).await;
-    browser.sees_only("#refused .shadowed .calls", &["5"]).await;
+    browser
+        .sees_only("#refused .tag", &["2 by a limit", "5 in shadow mode"])
+        .await;
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! The console on the debug port, in a real browser.
 
+mod address;
+mod card;
 mod clients;
 mod fleet;
 mod rules;
@@ -19,6 +21,24 @@ descriptors:
   - {key: user, rate_limit: {requests_per_unit: 2, unit: year}}
   - {key: plan, value: free, rate_limit: {requests_per_unit: 1000000, unit: year}}
 ";
+const PLANS: &str = "
+domain: shop
+client_keys: [tenant, api_key]
+secret_keys: [api_key]
+pools:
+  search: {requests_per_unit: 100, unit: day, burst: 100}
+plans:
+  pro: {burst: 100, calls: {size: 1000000, overage: 500}, search: 3}
+  enterprise: {calls: unlimited}
+descriptors:
+  - key: tenant
+    rate_limits:
+      - {name: burst, algorithm: token_bucket, requests_per_unit: 50, unit: second}
+      - {name: calls, requests_per_unit: 3, unit: year, calendar: UTC, ledger: {}}
+    descriptors: [{key: search, rate_limit: {pool: search}}]
+  - {key: api_key, rate_limit: {name: keyed, requests_per_unit: 3, unit: year, ledger: {}}}
+  - {key: user, rate_limit: {requests_per_unit: 0, unit: year}}
+";
 const MARKUP: &str = "<script>window.injected=1</script><img src=x onerror='window.injected=1'>";
 
 fn with_shipped_rules() -> Builder {
@@ -29,6 +49,22 @@ async fn open(server: &Headgate) -> Browser {
     let browser = Browser::open(&server.debug_url("/")).await;
     browser.sees("#connection", "Live").await;
     browser
+}
+
+/// A server with [`PLANS`], a file for its records, and the refusal history.
+fn with_plans() -> Builder {
+    Headgate::with_rules(PLANS)
+        .with_admin_token()
+        .args(["--data-dir", "data", "--refusal-history"])
+}
+
+/// Runs `headgate client`, once the server has read its records.
+async fn change_client(server: &Headgate, arguments: &str) {
+    eventually("the records", async || {
+        server.command(&["client", "list", "shop"]).await.0 == 0
+    })
+    .await;
+    server.run(&format!("client {arguments}"), 0).await;
 }
 
 async fn look_up(browser: &Browser, domain: &str, descriptor: &str) {
@@ -71,9 +107,9 @@ async fn the_console_shows_traffic_and_explains_descriptors() {
     browser.sees("#misses > li .cause", "user").await;
 
     for (descriptor, verdict, detail) in [
-        ("plan=free", "Matched", "rules.yaml:5"),
+        ("plan=free", "Next call: allowed", "rules.yaml:5"),
         ("plan=Free", "No match", "case"),
-        (&format!("user={MARKUP}"), "Matched", MARKUP),
+        (&format!("user={MARKUP}"), "Next call: refused", MARKUP),
     ] {
         look_up(&browser, "shop", descriptor).await;
         browser.sees("#lookup-result", detail).await;
@@ -104,6 +140,10 @@ async fn no_two_labels_overlap_on_a_narrow_screen() {
     let browser = open(&server).await;
     look_up(&browser, "api", "user=ada").await;
     browser.sees("#usage", "5 used").await;
+    fits_narrow_screens(&browser).await;
+}
+
+async fn fits_narrow_screens(browser: &Browser) {
     for width in [320, 420, 700] {
         browser.resize(width).await;
         let overlaps = browser.overlapping_texts().await;

@@ -1,6 +1,8 @@
 //! The list of rules, its filter, and rules from xDS.
 
-use super::{look_up, open, with_shipped_rules};
+use serde_json::json;
+
+use super::{PLANS, RULES, look_up, open, with_shipped_rules};
 use crate::support::headgate::Headgate;
 use crate::support::process::free_port;
 use crate::support::xds::{Node, RateLimitConfig, RateLimitPolicy, RateLimitUnit, Xds};
@@ -155,4 +157,72 @@ async fn rules_from_xds_are_shown_with_their_source_and_their_errors() {
     browser.sees("#usage", "3 used, 2 left").await;
     browser.sees_only("#load-error", &[]).await;
     browser.sees_only("#rules .allowed .total", &["2"]).await;
+}
+
+#[tokio::test]
+async fn a_file_that_is_held_back_is_told_from_those_that_loaded() {
+    let mail = RULES.replace("shop", "mail").replace("year", "yaer");
+    let server = Headgate::builder()
+        .file("rules/shop.yaml", RULES)
+        .file("rules/mail.yaml", mail)
+        .env("HEADGATE_RULES", "rules")
+        .args(["--isolate-domains"]);
+    let server = server.start().await;
+    let browser = open(&server).await;
+    browser
+        .sees("#load-error", "No rules are in force for mail.")
+        .await;
+    browser.sees("#load-error", "The other files loaded").await;
+    assert!(!browser.texts("#load-error").await[0].contains("stay in force"));
+
+    std::fs::write(
+        server.path("rules/shop.yaml"),
+        RULES.replace("year", "yaer"),
+    )
+    .unwrap();
+    browser.sees("#load-error", "stay in force for shop.").await;
+}
+
+#[tokio::test]
+async fn the_filter_leaves_the_suggested_domains_alone() {
+    let server = with_shipped_rules().start().await;
+    let browser = open(&server).await;
+    browser.fill("#filter", "tokens").await;
+    browser.sees_only("#rules .domain", &["api"]).await;
+    let suggested = "[...document.querySelectorAll('#domains option')].map(option => option.value)";
+    assert_eq!(
+        browser.evaluate(suggested).await,
+        json!(["api", "shop", "web"])
+    );
+}
+
+#[tokio::test]
+async fn the_page_shows_the_digest_and_how_full_each_pool_is() {
+    let server = Headgate::with_rules(PLANS).start().await;
+    let (client, browser) = (server.client().await, open(&server).await);
+    let state = calls::get(&server.debug_url("/api/state")).await.json();
+    let digest = format!("digest {}", state["load"]["digest"].as_str().unwrap());
+    browser.sees("#load-source", &digest).await;
+    client.admitted(25, "shop", &["tenant=acme,search=a"]).await;
+    browser.sees_only("#pools .path", &["search"]).await;
+    browser.sees_only("#pools .level", &["75% full"]).await;
+}
+
+#[tokio::test]
+async fn a_chosen_rule_lists_its_heaviest_clients() {
+    let server = Headgate::with_rules(&rules_for(["user".into()]))
+        .start()
+        .await;
+    let (client, browser) = (server.client().await, open(&server).await);
+    browser.sees("#heaviest-empty", "Choose a rule").await;
+    browser.click("#rules input").await;
+    browser.sees("#heaviest-empty", "no calls").await;
+    client.admitted(2, "shop", &["user=ada"]).await;
+    client.admitted(9, "shop", &["user=bob"]).await;
+    browser
+        .sees_only("#heaviest .descriptor", &["user=bob", "user=ada"])
+        .await;
+    browser.click("#heaviest button").await;
+    browser.sees("#usage", "9 used, 91 left").await;
+    assert_eq!(browser.errors().await, json!([]));
 }

@@ -3,6 +3,16 @@
 export const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 export const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
+const MOMENT = new Intl.DateTimeFormat("en-GB", {
+  day: "numeric",
+  month: "short",
+  year: "numeric",
+  hour: "2-digit",
+  minute: "2-digit",
+  second: "2-digit",
+  timeZoneName: "short",
+});
+
 /** The most characters shown from each end of a long text. */
 const SHOWN_AT_EACH_END = 36;
 
@@ -11,6 +21,15 @@ const SHOWN_AT_EACH_END = 36;
  * flags are not among them, since Persian and emoji are written with those.
  */
 const HIDDEN = /(?![\n\t\p{Join_Control}\u{e0020}-\u{e007f}])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+
+/** The most names given in a list of them. */
+const MAX_NAMED = 5;
+
+/** @param {string[]} names */
+export function someOf(names) {
+  const unnamed = names.length - MAX_NAMED;
+  return names.slice(0, MAX_NAMED).join(", ") + (unnamed > 0 ? ` and ${unnamed} more` : "");
+}
 
 /** @param {number} number */
 export function figure(number) {
@@ -26,13 +45,52 @@ export function plural(count, noun) {
   return `${whole.format(count)} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-/** @param {number} ms */
+/**
+ * Gives the two largest units, as in "1 h 59 min".
+ * @param {number} ms
+ */
 export function duration(ms) {
   const seconds = Math.max(0, Math.floor(ms / 1000));
+  const minutes = Math.floor(seconds / 60);
+  const hours = Math.floor(minutes / 60);
   if (seconds < 60) return `${seconds} s`;
-  if (seconds < 3600) return `${Math.floor(seconds / 60)} min`;
-  if (seconds < 172_800) return `${Math.floor(seconds / 3600)} h`;
-  return `${Math.floor(seconds / 86_400)} days`;
+  if (minutes < 60) return withRest(`${minutes} min`, seconds % 60, "s");
+  if (hours < 48) return withRest(`${hours} h`, minutes % 60, "min");
+  return withRest(`${Math.floor(hours / 24)} days`, hours % 24, "h");
+}
+
+/**
+ * @param {string} text
+ * @param {number} rest
+ * @param {string} unit
+ */
+function withRest(text, rest, unit) {
+  return rest === 0 ? text : `${text} ${rest} ${unit}`;
+}
+
+/**
+ * How long until something happens, as in "in 5 min".
+ * @param {number} ms
+ */
+export function fromNow(ms) {
+  return ms < 1000 ? "in under a second" : `in ${duration(ms)}`;
+}
+
+/**
+ * An instant in the reader's time zone, which it names.
+ * @param {string | number | Date} time
+ */
+export function moment(time) {
+  return MOMENT.format(new Date(time));
+}
+
+/**
+ * An instant to come, and how far off it is.
+ * @param {string | number} time
+ * @param {number} now
+ */
+export function deadline(time, now) {
+  return `${moment(time)} (${fromNow(new Date(time).getTime() - now)})`;
 }
 
 /**

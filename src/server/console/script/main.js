@@ -2,10 +2,12 @@
 
 import { find, findInput, setStatus, setText } from "./dom.js";
 import { showFleet } from "./fleet.js";
-import { duration } from "./format.js";
+import { duration, moment } from "./format.js";
+import { showHeaviest } from "./heaviest.js";
 import { showLoad } from "./load.js";
-import { refreshLookup } from "./lookup.js";
+import { followLookupInAddress, refreshLookup, suggestDomains } from "./lookup.js";
 import { showMisses } from "./misses.js";
+import { showPools } from "./pools.js";
 import { recordRates } from "./rates.js";
 import { POLL_MS, request } from "./request.js";
 import { showRules } from "./rules.js";
@@ -36,14 +38,17 @@ function show(state, filter) {
   showTraffic(state);
   showStore(state.store);
   showRules(state, filter);
+  showHeaviest();
+  showPools(state.pools);
   showFleet(state);
   showMisses(state);
+  suggestDomains(state.domains);
   refreshLookup();
 }
 
 /** @param {?string} problem */
 function showConnection(problem) {
-  const since = lastAnswered ? ` The figures below are from ${lastAnswered.toLocaleTimeString()}.` : "";
+  const since = lastAnswered ? ` The figures below are from ${moment(lastAnswered)}.` : "";
   setStatus(find("#connection"), problem ? "Unreachable" : "Live", problem ? "bad" : "good");
   setText(find("#offline-detail"), problem && `${problem}${since} Still trying.`);
   find("#offline").hidden = !problem;
@@ -77,6 +82,7 @@ async function poll() {
 
 function followAddress() {
   findInput("#filter").value = currentView().filter;
+  followLookupInAddress();
   schedule(0);
 }
 

@@ -8,6 +8,16 @@ export const TIMEOUT_MS = 4000;
 /**
  * @template T
  * @param {string} url
+ * @param {object} question
+ * @returns {Promise<Answer<T>>}
+ */
+export function post(url, question) {
+  return request(url, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(question) });
+}
+
+/**
+ * @template T
+ * @param {string} url
  * @param {RequestInit} [init]
  * @returns {Promise<Answer<T>>}
  */

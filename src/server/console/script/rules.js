@@ -1,6 +1,6 @@
 // The list of the rules in force.
 
-import { fill, find, findInput, setText } from "./dom.js";
+import { fill, find, findInput } from "./dom.js";
 import { plural, spellOutHidden } from "./format.js";
 import { hasSelection, hold, keyed, showFlags, sync } from "./list.js";
 import { drawRates, ruleKey, showRates } from "./rates.js";
@@ -27,9 +27,6 @@ export function showRules({ rules, rule_count, now_ms, load }, filter) {
   });
   sync(list, "#rule-row", keyed(rules, ruleKey), (row, rule) => showRule(row, rule, now_ms), held);
   find("#rules-empty").hidden = list.childElementCount > 0;
-
-  const domains = new Set(rules.map((rule) => rule.domain));
-  sync(find("#domains"), "#option", keyed([...domains].sort()), setText);
 }
 
 /**

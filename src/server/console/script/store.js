@@ -1,10 +1,8 @@
 // The store's health, and what happens to calls when it fails.
 
 import { fill, find, setStatus } from "./dom.js";
-import { compact, whole } from "./format.js";
+import { compact, someOf, whole } from "./format.js";
 import { keyed, sync } from "./list.js";
-
-const MAX_DOMAINS_NAMED = 5;
 
 /** @param {Store} store */
 export function showStore(store) {
@@ -44,9 +42,6 @@ function showHealth({ primaries, error }) {
  * @param {Store} store
  */
 function policies({ on_failure, other_policies }) {
-  const lines = Object.entries(other_policies).map(([policy, domains]) => {
-    const unnamed = domains.length - MAX_DOMAINS_NAMED;
-    return `${policy} for ${domains.slice(0, MAX_DOMAINS_NAMED).join(", ")}${unnamed > 0 ? ` and ${unnamed} more` : ""}`;
-  });
+  const lines = Object.entries(other_policies).map(([policy, domains]) => `${policy} for ${someOf(domains)}`);
   return lines.length === 0 ? on_failure : [...lines, `${on_failure} for other domains`].join("\n");
 }

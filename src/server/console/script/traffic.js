@@ -2,6 +2,7 @@
 
 import { fill, find } from "./dom.js";
 import { compact } from "./format.js";
+import { showHeaviest } from "./heaviest.js";
 import { ALL_TRAFFIC, HISTORY_MS, drawRates, ruleKey, showRates } from "./rates.js";
 import { changeView, currentView } from "./view.js";
 
@@ -29,6 +30,7 @@ export function showTraffic(state) {
 export function chart(rule) {
   changeView({ charted: rule });
   if (latest) showTraffic(latest);
+  showHeaviest();
 }
 
 find("#chart-all").addEventListener("click", () => {
