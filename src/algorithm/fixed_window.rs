@@ -44,6 +44,11 @@ impl FixedWindow {
         self.credit_spent = self.credit_spent.saturating_sub(hits).max(self.from_credit);
     }
 
+    /// Spends credit for an earlier window, as far as any is left.
+    pub fn spend_credit(&mut self, limit: &Limit, hits: u64) {
+        self.credit_spent += hits.min(self.credit_left(limit));
+    }
+
     /// Whether `time` is in this window.
     pub fn holds(&self, limit: &Limit, now: Micros, time: Micros) -> bool {
         match &limit.alignment {

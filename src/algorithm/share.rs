@@ -79,6 +79,34 @@ impl Share {
             u64::from(limit.membership.weight) * self.room(limit) * PARTS,
         )
     }
+    /// While the member waits, its use fades, and the bucket gains what the member would have taken.
+    fn until_below_the_bar(&self, limit: &Limit) -> Micros {
+        let (half_time, own_use) = (
+            limit.refill_time(),
+            (self.recent_use / PARTS).min(limit.capacity),
+        );
+        let is_above_after = |wait: Micros| {
+            let mut later = Self {
+                pool_spent: self
+                    .pool_spent
+                    .saturating_sub(mul_div(own_use, wait, half_time).0),
+                ..*self
+            };
+            later.advance(limit, self.at + wait);
+            let (pressure, bar) = later.pressure_and_bar(limit);
+            pressure > bar
+        };
+        let (mut too_soon, mut enough) = (0, half_time);
+        for _ in 0..10 {
+            let middle = u64::midpoint(too_soon, enough);
+            if is_above_after(middle) {
+                too_soon = middle;
+            } else {
+                enough = middle;
+            }
+        }
+        enough
+    }
 }
 
 impl Meter for Share {
@@ -135,7 +163,7 @@ impl Meter for Share {
         }
     }
 
-    /// A refused member waits for the tokens that it needs, and for its use to fall to the bar as that stands now.
+    /// A refused member waits for the tokens that it needs, and for its use to fall to the bar.
     fn reset(&self, limit: &Limit, _: Micros, refused_hits: Option<u64>) -> Micros {
         let refill = |tokens: u64| {
             mul_div(tokens, limit.window, limit.rate.max(1))
@@ -145,12 +173,8 @@ impl Meter for Share {
         let Some(hits) = refused_hits else {
             return refill(self.pool_spent);
         };
-        let ((pressure, bar), half_time) = (self.pressure_and_bar(limit), limit.refill_time());
         let for_tokens =
             refill((self.pool_spent + hits.min(limit.depth())).saturating_sub(limit.depth()));
-        let for_share = mul_div(pressure.saturating_sub(bar), half_time, bar.max(1))
-            .0
-            .min(half_time);
-        for_tokens.max(for_share) + refill(1).min(half_time)
+        for_tokens.max(self.until_below_the_bar(limit)) + refill(1).min(limit.refill_time())
     }
 }

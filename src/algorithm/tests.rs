@@ -23,7 +23,7 @@ impl Probe {
     }
 
     fn call(&mut self, now: Micros, hits: u64) -> bool {
-        let fits = self.used(now) + hits <= self.1.capacity.into();
+        let fits = self.used(now) + hits <= self.1.capacity;
         if fits {
             self.0.meter().take(&self.1, now, hits);
         }

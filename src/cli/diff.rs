@@ -92,7 +92,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     ) {
         (0, _) => "No limit, ledger or plan changes.".to_owned(),
         (_, 0) => "Nothing is lost.".to_owned(),
-        (_, losses) => format!("{losses} of these lose counts, a ledger, or what records name."),
+        (_, losses) => {
+            format!("Changes that lose counts, a ledger, or what records name: {losses}")
+        }
     };
     if args.reference && beyond.is_empty() {
         summary += " envoyproxy/ratelimit can load the new files.";

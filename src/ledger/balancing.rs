@@ -1,7 +1,8 @@
-//! Makes a mended counter's credit agree with the ledger exactly.
+//! Makes a counter's credit agree with the ledger exactly, after a fault may have parted them.
 //!
-//! A counter is mended while calls go on, so it can miss the latest calls, or undo the latest settles. A count that is
-//! a little off ends with its period, but a balance lasts. So the two are compared again once the client is quiet.
+//! The store may charge a call whose answer is lost. And a counter that is mended while calls go on can miss the latest
+//! of them. A count that is a little off ends with its period, but a balance lasts. So the two are compared again once
+//! the client is quiet.
 
 use std::sync::Arc;
 
@@ -115,8 +116,7 @@ impl Watched {
             return Ok(false);
         }
         let credit_spent = row.credit_spent.max(0) as u64;
-        let missing = credit_spent as i64 - counter.credit_spent as i64;
-        if missing != 0 {
+        if credit_spent != counter.credit_spent {
             let check = Check {
                 limit: Limit {
                     pinned_end: Some(counter.end),
@@ -124,7 +124,12 @@ impl Watched {
                 },
                 ..read
             };
-            let from_credit = counter.from_credit.saturating_add_signed(missing);
+            let from_credit = match row.periods.iter().find(|period| period.end == counter.end) {
+                // A reset has emptied the window, and left the period's bill.
+                Some(period) if period.reset_at > 0 => counter.from_credit.min(credit_spent),
+                Some(period) => period.from_credit.max(0) as u64,
+                None => 0,
+            };
             let set = [
                 check.then(Action::Clear, 0),
                 check.then(Action::ReturnCredit, counter.credit_spent),
@@ -133,7 +138,7 @@ impl Watched {
                         from_credit,
                         credit_spent,
                     },
-                    counter.count.saturating_add_signed(missing),
+                    counter.count - counter.from_credit + from_credit,
                 ),
             ];
             store.apply(&set, FailurePolicy::Error, None).await?;

@@ -11,6 +11,8 @@ use crate::store::{Failure, Field, Store};
 use crate::time::{Micros, SECOND};
 
 const TABLE: &str = "fleet";
+/// The name of the report of the last restore.
+pub const RESTORED: &[u8] = b"restored";
 /// A replica that has not reported for this long is taken to be lost.
 pub const SILENCE: Micros = 15 * SECOND;
 /// After this long, nobody waits for it any more.
@@ -299,7 +301,13 @@ impl Fleet {
                 to,
                 found_at,
             } => {
-                let too_old = (from, found_at.saturating_sub(KEPT_FOR - TIME_TO_RESEND));
+                // No replica has the rows that a restore wrote.
+                let too_old = (
+                    from,
+                    found_at
+                        .saturating_sub(KEPT_FOR - TIME_TO_RESEND)
+                        .max(self.time_of(RESTORED)),
+                );
                 let of_gone_replica = |(_, report)| match report {
                     Report::Replica {
                         started,

@@ -111,7 +111,7 @@ fn entries_of(book: &Book, row: &Row) -> Vec<Entry> {
             id: name.row_id(),
             keep: book.keep as u8,
             placement: Placement::Overlapping,
-            first_at: 0,
+            first_at: period.start,
             header: [&[0; 16][..], &name.0].concat().into(),
             period: Period {
                 announced: reached.max().map_or(0, |&percent| percent as u16),

@@ -8,6 +8,7 @@
 mod account;
 mod balancing;
 mod fleet;
+mod late;
 mod mending;
 mod migration;
 mod partition;

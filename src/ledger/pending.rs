@@ -28,6 +28,8 @@ pub struct Usage {
     pub end: Option<Micros>,
     /// The quota's counter before the call, if the store answered.
     pub counter: Option<FixedWindow>,
+    /// It is a settle that came after its period, so only the row can say how much of it is credit or overage.
+    pub is_late: bool,
 }
 
 impl Usage {
@@ -55,6 +57,7 @@ impl Usage {
             at: reading.at,
             end: Some(before.end),
             counter: Some(before),
+            is_late: false,
         }
     }
 }
@@ -93,6 +96,10 @@ pub struct Sum {
     pub counter: Option<FixedWindow>,
     /// A call found that the counter had no hits, or less credit spent than is possible.
     pub found_empty: bool,
+    /// The hits of the settles that came after the period.
+    pub late_hits: i64,
+    /// The store gave no reading for a call, and may all the same have spent its credit.
+    pub is_in_doubt: bool,
 }
 
 pub struct Pending {
@@ -207,6 +214,8 @@ impl Sum {
             was_running: usage.counter.is_some_and(|counter| counter.count > 0),
 
             counter: usage.counter.map(after),
+            late_hits: if usage.is_late { usage.hits } else { 0 },
+            is_in_doubt: note == Note::Usage && usage.counter.is_none(),
             found_empty: note != Note::Reset
                 && usage.counter.is_some_and(|counter| counter.count == 0),
         }
@@ -232,6 +241,8 @@ impl Sum {
         self.refused_at_size = new.refused_at_size.or(self.refused_at_size);
         self.counter = new.counter.or(self.counter);
         self.found_empty |= new.found_empty;
+        self.late_hits += new.late_hits;
+        self.is_in_doubt |= new.is_in_doubt;
     }
 
     fn bytes(&self) -> usize {

@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
 
-use super::fleet::{Fleet, Report};
+use super::fleet::{Fleet, RESTORED, Report};
 use super::mending::raise;
 use super::registry::TABLE;
-use super::writer::RESTORED;
-use super::{Book, Gap, GapCause, Ledgers, PARTITIONS};
+
+use super::writer::REPORT_INTERVAL;
+use super::{Book, Gap, GapCause, Ledgers, PARTITIONS, WRITE_INTERVAL};
 use crate::policy::FailurePolicy;
 use crate::store::billing::{Batch, Row, RowId, Total};
 use crate::store::{Check, Failure, Field};
@@ -28,6 +30,15 @@ impl Ledgers {
             )
             .await?;
         Ok(at)
+    }
+
+    /// Tells the replicas that the restore's rows are all written, and gives them time to read that.
+    pub async fn finish_generation(self: &Arc<Self>) -> Result<(), Failure> {
+        self.start_generation().await?;
+        if self.store.is_shared() {
+            tokio::time::sleep(Duration::from_micros(REPORT_INTERVAL) + 2 * WRITE_INTERVAL).await;
+        }
+        Ok(())
     }
 
     /// Empties a ledger, and gives it the past of one that was backed up at `time`. What came after that is a gap.

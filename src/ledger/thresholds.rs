@@ -7,7 +7,7 @@ use super::{Book, RowName};
 use crate::events::{Event, Events, THRESHOLD};
 use crate::rules::show_descriptor;
 use crate::store::billing::{Entry, NO_NUMBER, Period, Placement, Total};
-use crate::time::{Micros, show_time};
+use crate::time::show_time;
 
 /// Adds the events that are due after `entry` has brought its period to `total`. If there are any, it returns an entry
 /// that notes that in the row.
@@ -17,7 +17,6 @@ pub fn announce(
     entry: &Entry,
     sum: &Sum,
     total: &Total,
-    now: Micros,
 ) -> Option<Entry> {
     let period = &total.period;
     if period.size == NO_NUMBER {
@@ -60,7 +59,7 @@ pub fn announce(
                 client: show_descriptor(name.entries()),
                 client_ids: name.ids().map(|id| id.to_string()).collect(),
                 details,
-                ..Event::new(THRESHOLD, now)
+                ..Event::new(THRESHOLD, sum.period.stamp)
             },
         );
         highest = Some(percent as u16);

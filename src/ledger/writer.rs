@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 
 use super::balancing::Balancing;
-use super::fleet::{Fleet, LONG_SILENCE, Report, SILENCE};
+use super::fleet::{Fleet, LONG_SILENCE, RESTORED, Report, SILENCE};
+use super::late::LateHits;
 use super::mending::Mending;
 use super::partition::{KEPT_FOR, Partition, Progress};
 use super::pending::Sum;
@@ -20,7 +22,7 @@ use crate::store::billing::{Entry, NO_NUMBER, Placement};
 use crate::store::{Cause, Failure};
 use crate::time::{Micros, SECOND};
 
-const REPORT_INTERVAL: Micros = SECOND;
+pub const REPORT_INTERVAL: Micros = SECOND;
 /// How often a partition that gets no usage is asked whether it still has this replica's batches.
 const CHECK_INTERVAL: Micros = 3 * SECOND / 2;
 const MAX_CHECKS_A_TURN: usize = 256;
@@ -28,7 +30,6 @@ const MAX_CHECKS_A_TURN: usize = 256;
 pub const MARK_INTERVAL: Micros = 5 * SECOND;
 const BOOKS_PER_STEP: usize = 200;
 pub const WENT_BACK: &[u8] = b"went back";
-pub const RESTORED: &[u8] = b"restored";
 
 pub struct Writer {
     /// This replica's name in the fleet.
@@ -46,6 +47,7 @@ pub struct Writer {
     has_failed: bool,
     mending: Mending,
     balancing: Balancing,
+    late: Vec<LateHits>,
     max_kept_bytes: usize,
 }
 
@@ -96,6 +98,7 @@ impl Writer {
             has_failed: false,
             mending: Mending::default(),
             balancing: Balancing::default(),
+            late: Vec::new(),
             max_kept_bytes,
         }
     }
@@ -125,7 +128,16 @@ impl Writer {
             .values()
             .any(|ledger| ledger.is_stuck || !ledger.is_registered);
         self.take_sums(ledgers, now);
-        let written = self.write_partitions(ledgers, now).await;
+        let mut written = self.write_partitions(ledgers, now).await;
+        // This is done before the replica reports, so that a row is not final without it.
+        if !self.late.is_empty() {
+            let late = std::mem::take(&mut self.late);
+            let divisions: Vec<_> = late.iter().map(|late| late.divide(ledgers)).collect();
+            for (late, entry) in late.iter().zip(join_all(divisions).await) {
+                self.push(late.ledger, entry);
+            }
+            written = written.and(self.write_partitions(ledgers, now).await);
+        }
         self.mending.run(ledgers, &mut self.balancing).await;
         written?;
         self.balancing
@@ -427,9 +439,22 @@ impl Writer {
                     continue;
                 };
                 if let Some(announcement) =
-                    thresholds::announce(&ledgers.events, &book, &entry, &sum, &total, now)
+                    thresholds::announce(&ledgers.events, &book, &entry, &sum, &total)
                 {
                     ledger.push(announcement, None);
+                }
+                self.late.extend(LateHits::of(&entry, &sum, &total));
+                if let Some(key) = sum.account.counter
+                    && sum.is_in_doubt
+                    && (sum.account.limit.credit > 0 || total.credit_spent > 0)
+                {
+                    self.balancing.watch(
+                        key,
+                        book.clone(),
+                        entry.id,
+                        sum.account.limit.clone(),
+                        now,
+                    );
                 }
                 let went_back_at = if has_lost || self.has_failed {
                     now
@@ -488,6 +513,10 @@ impl Writer {
                 .flat_map(|ledger| ledger.partitions.values_mut())
             {
                 partition.forget_before(stored.time_of(RESTORED));
+            }
+            // The books now mark partitions that only the restore has written, whose loss must be noticed too.
+            for ledger in self.ledgers.values_mut() {
+                ledger.is_registered = false;
             }
         }
         let has_lost_reports = stored.time_of(&self.name) < self.through;

@@ -41,7 +41,9 @@ struct Carry {
     counter: Check,
     of_reference: Option<Check>,
     of_headgate: Vec<Check>,
-    /// It lets a window's count be carried only once, so that it does not return after a reset.
+    /// The count is taken out of its old place, so that it can come back if the edit is undone.
+    is_moved: bool,
+    /// It lets only one call carry the count. For a count that is not moved it lasts the window, or that would return after a reset.
     once: Check,
 }
 
@@ -150,10 +152,15 @@ impl Carry {
         };
         let once = flag(
             CounterKey::new(subject, MeterId::of(limit).companion(Companion::Carried)),
-            reading.reset.max(SECOND),
+            if origin.is_of_the_reference {
+                reading.reset.max(SECOND)
+            } else {
+                SECOND
+            },
         );
         Self {
             counter: counter.clone(),
+            is_moved: !origin.is_of_the_reference,
             of_reference,
             of_headgate,
             once: Check {
@@ -180,7 +187,7 @@ impl Carrier {
         if count == 0
             || !self
                 .store
-                .follow_up(AnsweredBy::Store, &[carry.once])
+                .follow_up(AnsweredBy::Store, std::slice::from_ref(&carry.once))
                 .await
                 .iter()
                 .any(|once| once.charged)
@@ -190,6 +197,13 @@ impl Carrier {
         // A raise does no harm if the ledger has mended the counter meanwhile. The reference's keys have no ledger.
         let change = match carry.counter.envoy_key {
             Some(_) => carry.counter.then(Action::Take(Charge::Always), count),
+            // The first call's hits are on their way by themselves.
+            None if carry.counter.limit.sync.is_some() => carry.counter.then(
+                Action::Add {
+                    taken_at: self.store.now(),
+                },
+                count,
+            ),
             None => carry.counter.then(
                 Action::Raise {
                     from_credit: 0,
@@ -199,6 +213,13 @@ impl Carrier {
             ),
         };
         self.store.follow_up(AnsweredBy::Store, &[change]).await;
+        if carry.is_moved {
+            for place in carry.of_reference.iter().chain(&carry.of_headgate) {
+                self.store
+                    .follow_up(AnsweredBy::Store, &[place.then(Action::Clear, 0)])
+                    .await;
+            }
+        }
         self.carried.inc();
         true
     }

@@ -44,17 +44,24 @@ impl Limiter {
         }
     }
 
-    /// Bills the reports of a call that gets no decision.
-    pub(super) fn bill_unanswered_reports(&self, plan: &Plan) {
-        for limit in plan.limits.iter().filter(|limit| {
-            limit
+    /// Bills the reports of a call that gets no decision. Its other costs are not billed, but the store may have spent
+    /// credit on them, which the ledger must then give back.
+    pub(super) fn bill_unanswered(&self, plan: &Plan) {
+        for limit in &plan.limits {
+            let is_report = limit
                 .reporting
                 .as_ref()
-                .is_some_and(|reporting| reporting.is_likely())
-        }) {
-            if let Some(account) = &limit.account {
-                self.ledgers
-                    .bill(account, Usage::of(limit.cost as i64, self.store.now()));
+                .is_some_and(|reporting| reporting.is_likely());
+            if let Some(account) = &limit.account
+                && (is_report || account.limit.credit > 0)
+            {
+                self.ledgers.bill(
+                    account,
+                    Usage::of(
+                        if is_report { limit.cost as i64 } else { 0 },
+                        self.store.now(),
+                    ),
+                );
             }
         }
     }
@@ -88,7 +95,27 @@ impl Limiter {
             return;
         };
         let (store, lockout) = (self.store.clone(), checks.lockout);
-        if own.charged && checks.is_spent_later {
+        if status.is_report {
+            // A report tells of hits that are spent, as a settle does.
+            let (spend, multiplier) = (
+                checks
+                    .spent
+                    .then(Action::Take(Charge::Always), status.matched.cost),
+                status.matched.hits_multiplier,
+            );
+            let spending = async move {
+                let spent = if spent.charged {
+                    spent
+                } else {
+                    store.follow_up(own.answered_by, &[spend]).await.pop()?
+                };
+                if !lockout::is_spent(&spent, spent.after, multiplier) {
+                    return None;
+                }
+                lockout.start(&store, own.answered_by, spent.wait).await
+            };
+            self.store.tasks.finish(deadline, spending).await;
+        } else if own.charged && checks.is_spent_later {
             let spend = checks
                 .spent
                 .then(Action::Take(Charge::Always), checks.spent.hits);
@@ -133,5 +160,8 @@ fn bill(ledgers: &Ledgers, verdict: Verdict, status: &LimitStatus, now: impl Fn(
         && !status.is_dry_run()
     {
         ledgers.note_refusal(account, Usage::of(0, now()));
+    } else if reading.answered_by != AnsweredBy::Store && account.limit.credit > 0 {
+        // The failure policy refused, and the store may yet spend credit on the call.
+        ledgers.bill(account, Usage::of(0, now()));
     }
 }

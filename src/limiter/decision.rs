@@ -336,6 +336,19 @@ impl Decision {
         }
     }
 
+    /// The limit's `name`, or else its rule's key and its window. It tells a rule's limits apart, and has no value in it.
+    pub fn short_name(&self, status: &LimitStatus) -> String {
+        match (&status.matched.name, self.rule(self.descriptor_of(status))) {
+            (Some(name), _) => name.to_string(),
+            (None, Some(rule)) if status.matched.source != SizeSource::Request => format!(
+                "{}-{}s",
+                rule.key,
+                status.matched.check.limit.window / SECOND
+            ),
+            (None, _) => "override".to_owned(),
+        }
+    }
+
     pub fn descriptor_of(&self, status: &LimitStatus) -> &MatchedDescriptor {
         &self.descriptors[status.matched.descriptor]
     }

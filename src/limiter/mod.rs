@@ -369,7 +369,7 @@ impl Limiter {
             }
         };
         drop(checks);
-        let readings = readings.inspect_err(|_| self.bill_unanswered_reports(&plan))?;
+        let readings = readings.inspect_err(|_| self.bill_unanswered(&plan))?;
         let mut decision = Decision::new(plan, readings, self.settings.shadow_mode);
         if decision.statuses().any(|status| status.is_report) {
             Box::pin(self.charge_reports(&mut decision)).await;

@@ -16,6 +16,7 @@ use super::{
 use crate::algorithm::MAX_COUNT;
 use crate::rules::{DescriptorEntry, Masked, Rule, RuleSet, Selector, show_descriptor};
 
+use crate::store::Role;
 use crate::telemetry::{Metrics, Naming, Series, Stat, Throttle};
 
 /// An override's statistics are named by its entries, and this many are enough to tell them apart.
@@ -113,6 +114,8 @@ impl Observers {
         if let Some(pool) = &matched.pool
             && let Some(rule) = decision.rule(decision.descriptor_of(status))
             && reading.at > 0
+// Members in shadow mode draw on a bucket of their own.
+&& matched.check.role != Role::Advisory
         {
             return decision.active.note_pool(&rule.domain, pool, reading);
         }
@@ -169,28 +172,6 @@ impl Observers {
                 .get_or_init(counter)
                 .inc();
         }
-    }
-
-    /// A limit without a name is told by its rule's key and its unit, since a rule's path may hold clients' values.
-    fn record_limit_refusal(
-        &self,
-        Decided {
-            domain,
-            decision,
-            matched,
-            ..
-        }: &Decided<'_, '_>,
-        status: &LimitStatus,
-    ) {
-        let limit = match (&status.matched.name, decision.rule(matched)) {
-            (Some(name), _) => name.to_string(),
-            (None, Some(rule)) => format!("{} per {}", rule.key, status.matched.unit.name()),
-            (None, None) => "override".to_owned(),
-        };
-        self.metrics
-            .limit_refusals
-            .with_label_values(&[&*String::from_utf8_lossy(domain), &limit])
-            .inc();
     }
 
     /// Drops the clients' values that the metrics and the samples hold.
@@ -343,7 +324,13 @@ impl Observers {
         if refusal.cause == RefusalCause::Limit
             && let Some(status) = refusal.limit
         {
-            self.record_limit_refusal(decided, status);
+            self.metrics
+                .limit_refusals
+                .with_label_values(&[
+                    &*String::from_utf8_lossy(domain),
+                    &decision.short_name(status),
+                ])
+                .inc();
         }
         self.samples.note_refusal(
             domain,

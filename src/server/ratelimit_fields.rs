@@ -48,18 +48,9 @@ pub fn of(decision: &Decision) -> Vec<(&'static str, String)> {
     ]
 }
 
-/// A limit's `name`, or else its rule's key and its window, since one rule can have several.
+/// The limit's short name, in the printable ASCII that a structured field allows.
 pub fn policy_name(decision: &Decision, status: &LimitStatus) -> String {
-    let name = match &status.matched.name {
-        Some(name) => name.to_string(),
-        None => {
-            let key = decision
-                .rule(decision.descriptor_of(status))
-                .map_or("limit", |rule| &rule.key);
-            format!("{key}-{}s", status.matched.check.limit.window / SECOND)
-        }
-    };
-    // A string in a structured field is printable ASCII.
+    let name = decision.short_name(status);
     let plain = |letter: char| {
         if matches!(letter, ' '..='~') && !matches!(letter, '"' | '\\') {
             letter

@@ -120,6 +120,8 @@ pub enum Action {
     },
     /// Gives back credit that an earlier window spent.
     ReturnCredit,
+    /// Spends credit for an earlier window, as far as any is left.
+    SpendCredit,
     /// Adds hits that a replica has allowed by itself, unless their fixed window has ended.
     Add {
         taken_at: Micros,

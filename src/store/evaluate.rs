@@ -217,6 +217,11 @@ fn change(counter: &mut Counter, check: &Check, charged: bool, now: Micros) -> b
                 window.take(limit, now, *hits);
             }
         }
+        Action::SpendCredit => {
+            if let Counter::FixedWindow(window) = counter {
+                window.spend_credit(limit, *hits);
+            }
+        }
         Action::ReturnCredit => {
             if let Counter::FixedWindow(window) = counter {
                 window.return_credit(*hits);

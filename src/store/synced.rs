@@ -297,7 +297,18 @@ impl Tallies {
         if tally.check.limit != check.limit {
             tally.check = check.clone();
         }
-        tally.allowed += reading.after as i64 - reading.before as i64;
+        tally.allowed += match check.action {
+            // Another replica may have allowed the hits that are given back, so this one's count may lack them.
+            Action::Refund => -(check.hits as i64),
+            Action::Undo { taken_at }
+                if reading
+                    .window_before()
+                    .holds(&check.limit, reading.at, taken_at) =>
+            {
+                -(check.hits as i64)
+            }
+            _ => reading.after as i64 - reading.before as i64,
+        };
         (tally.window_end, tally.at, tally.is_spent, tally.check.hits) =
             (window_end, reading.at, reading.wait > 0, check.hits);
         if !std::mem::replace(&mut tally.is_due, true) {

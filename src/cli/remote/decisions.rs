@@ -240,6 +240,7 @@ pub(super) fn write_limits(
         };
         let rate = match &*limit.algorithm {
             "in_flight" => format!("{} at once", limit.size),
+            _ if limit.unlimited => format!("counted per {window}"),
             algorithm => format!("{} per {window}, {algorithm}", limit.requests_per_window),
         };
         let flags = [

@@ -100,7 +100,10 @@ fn write_story(out: &mut impl Write, story: &WhyResponse) -> std::io::Result<()>
             story.incomplete_until
         )?;
     } else if story.refusals.is_empty() {
-        writeln!(out, "No refusals in the last day.")?;
+        writeln!(
+            out,
+            "No refusals in the last day. The latest take up to 5 s to show."
+        )?;
     }
     Ok(())
 }

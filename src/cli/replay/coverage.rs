@@ -84,8 +84,11 @@ impl Coverage {
         }
         if self.requests > 0 {
             warnings.extend(domain_warning(trial, named));
-            for used in &self.sources {
-                warnings.extend(used.warning(self.requests));
+            // Rules without a `gate` section are given their descriptors by `--descriptor`.
+            if !trial.lacks_gate() || named.descriptors.is_empty() {
+                for used in &self.sources {
+                    warnings.extend(used.warning(self.requests));
+                }
             }
             warnings.extend(self.proxy_warning());
         }

@@ -2,15 +2,18 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use bytes::Bytes;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
+use super::events::mask;
+use crate::clients::Content;
 use crate::events::Event;
-use crate::ledger::{Book, Gap, GapCause, LedgerId, PARTITIONS};
+use crate::ledger::{Book, Gap, GapCause, LedgerId, PARTITIONS, RowName};
 use crate::limiter::Error;
 use crate::rules::ClientId;
-use crate::store::billing::RowId;
+use crate::store::billing::{Row, RowId};
 use crate::time::Micros;
 
 /// The version of the form of a backup.
@@ -81,7 +84,7 @@ impl Admin<'_> {
         let (entries, next) = match place() {
             None if page_token.is_empty() => self.start_backup().await?,
             Some(Place::Records { domain, after }) => {
-                self.records_page(domain, after.map(ClientId))
+                self.records_page(domain, after.map(ClientId))?
             }
             Some(Place::Ledger { id }) => self.ledger_page(id).await?,
             Some(Place::Rows {
@@ -122,25 +125,32 @@ impl Admin<'_> {
         ))
     }
 
-    fn records_page(&self, from: String, after: Option<ClientId>) -> Page {
-        let all = self.limiter.clients.all();
+    fn records_page(&self, from: String, after: Option<ClientId>) -> Result<Page, Error> {
+        let (all, active) = (self.limiter.clients.all(), self.limiter.active()?);
         let Some(records) = all
             .iter()
             .filter(|records| *records.domain() >= *from)
             .min_by_key(|records| records.domain())
         else {
-            return (
+            return Ok((
                 Vec::new(),
                 Some(Place::Ledger {
                     id: LedgerId::default(),
                 }),
-            );
+            ));
         };
         let (domain, mut entries, mut bytes) = (records.domain().to_owned(), Vec::new(), 0);
-        for item in records
+        let settings = active.rules.clients_or_secrets(domain.as_bytes());
+        for mut item in records
             .items_after(after.filter(|_| domain == from))
             .filter(|item| !item.is_tombstone())
         {
+            // Here, in rows and in events, a key may have become secret since its value was stored.
+            if let Content::Client(name, _) = &mut item.content
+                && settings.is_secret_key(name.key.as_bytes())
+            {
+                name.value = None;
+            }
             let stored = STANDARD.encode(item.encode());
             bytes += stored.len();
             entries.push(BackupEntry::Record {
@@ -149,22 +159,22 @@ impl Admin<'_> {
                 stored,
             });
             if entries.len() == RECORDS_PER_PAGE || bytes > MAX_PAGE_BYTES {
-                return (
+                return Ok((
                     entries,
                     Some(Place::Records {
                         domain,
                         after: Some(item.id.0),
                     }),
-                );
+                ));
             }
         }
-        (
+        Ok((
             entries,
             Some(Place::Records {
                 domain: domain + "\0",
                 after: None,
             }),
-        )
+        ))
     }
 
     async fn ledger_page(&self, from: LedgerId) -> Result<Page, Error> {
@@ -222,10 +232,10 @@ impl Admin<'_> {
             .fields
             .into_iter()
             .filter(|(field, _)| field.len() == size_of::<RowId>());
-        let entry = |(field, row): (bytes::Bytes, _)| BackupEntry::Row {
+        let entry = |(field, row): (Bytes, _)| BackupEntry::Row {
             domain: book.domain.clone(),
             limit: book.name.clone(),
-            stored: STANDARD.encode([field, row].concat()),
+            stored: STANDARD.encode([field, masked_row(&book, row)].concat()),
         };
         let next = match page.next {
             Some(cursor) => Place::Rows {
@@ -258,11 +268,18 @@ impl Admin<'_> {
         let (page, first) = events
             .read(&domain, if domain == from { first } else { 0 }, span)
             .await?;
+        let active = self.limiter.active()?;
         let entries = page
             .into_iter()
-            .map(|(_, event)| BackupEntry::Event {
-                domain: domain.clone(),
-                event,
+            .map(|(_, mut event)| {
+                mask(
+                    &mut event,
+                    active.rules.clients_or_secrets(domain.as_bytes()),
+                );
+                BackupEntry::Event {
+                    domain: domain.clone(),
+                    event,
+                }
             })
             .collect();
         Ok((
@@ -277,6 +294,18 @@ impl Admin<'_> {
             }),
         ))
     }
+}
+
+fn masked_row(book: &Book, stored: Bytes) -> Bytes {
+    let Some(mut row) = Row::decode(stored.clone()).filter(|_| !book.secret_keys.is_empty()) else {
+        return stored;
+    };
+    let (name, _) = RowName::in_header(&row.header);
+    let subject = &row.header[..row.header.len() - name.0.len()];
+    row.header = [subject, &name.masked(|key| book.is_secret_key(key)).0]
+        .concat()
+        .into();
+    row.encode()
 }
 
 /// The ID that comes next in their order.

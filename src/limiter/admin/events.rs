@@ -184,4 +184,11 @@ pub fn mask(event: &mut Event, settings: &ClientSettings) {
             .entries(),
         );
     }
+    for name in ["record_before", "record_after"] {
+        if let Some(record) = record_in(event, name, settings) {
+            event
+                .details
+                .insert(name.into(), stored_record(&record).into());
+        }
+    }
 }

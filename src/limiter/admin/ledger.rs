@@ -305,12 +305,7 @@ impl Listing<'_> {
             end: period.end,
             used: period.billed(),
             from_credit: period.from_credit.max(0) as u64,
-            // Under `sync`, no replica knew which of its calls were beyond the size.
-            overage: if self.quota.sync.is_some() && !is_unlimited {
-                period.billed().saturating_sub(period.size)
-            } else {
-                period.overage.max(0) as u64
-            },
+            overage: self.overage(period),
             size: if is_unlimited {
                 SHOWN_AS_UNLIMITED
             } else {
@@ -319,6 +314,19 @@ impl Listing<'_> {
             is_unlimited,
             plan: String::from_utf8_lossy(&period.plan).into(),
             is_final: period.end + self.book.reservation_timeout < self.through,
+        }
+    }
+
+    /// A grant or an upgrade makes room for hits that were overage when they came, and they are not billed twice.
+    fn overage(&self, period: &Period) -> u64 {
+        let beyond = period
+            .billed()
+            .saturating_sub(period.size + period.from_credit.max(0) as u64);
+        // Under `sync`, no replica knew which of its calls were beyond the size.
+        if self.quota.sync.is_some() {
+            beyond
+        } else {
+            beyond.min(period.overage.max(0) as u64)
         }
     }
 

@@ -111,6 +111,9 @@ impl Admin<'_> {
             );
         }
         self.write_events().await;
+        // A data file must have the counters before the restore is acknowledged.
+        self.limiter.store.counters.flush().await;
+        self.limiter.ledgers.finish_generation().await?;
         Ok(())
     }
 }

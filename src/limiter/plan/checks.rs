@@ -53,6 +53,27 @@ impl Target<'_, '_> {
     }
 }
 
+impl MatchedLimit {
+    /// Whether a cost that is too large to bill whole could pass this limit.
+    fn would_be_billed_less(&self) -> bool {
+        self.account.is_some()
+            && self.cost > MAX_AMOUNT
+            && (self.reporting.is_some() || self.check.limit.ceiling() > MAX_COUNT)
+    }
+
+    /// Makes the limit refuse the call, and charge and bill nothing.
+    fn refuse(&mut self) {
+        let closed = Limit::new(self.check.limit.algorithm, 0, self.check.limit.window);
+        self.check = Check {
+            limit: closed,
+            action: Action::Take(Charge::Never),
+            hits: 1,
+            ..self.check.clone()
+        };
+        (self.account, self.reporting, self.lockout, self.origin) = (None, None, None, None);
+    }
+}
+
 impl Planner<'_> {
     pub(super) fn add_checks(
         &self,
@@ -87,16 +108,17 @@ impl Planner<'_> {
                 }
             });
         }
-        let limits = &checks.limits[first..];
-        // Such a cost could pass here, and would then be billed as less than it is.
-        let is_billed_cut = |limit: &MatchedLimit| {
-            limit.account.is_some()
-                && limit.cost > MAX_AMOUNT
-                && (limit.reporting.is_some() || limit.check.limit.ceiling() > MAX_COUNT)
-        };
-        if limits.iter().any(is_billed_cut) {
-            return Err(Invalid::AmountTooLarge);
+        for limit in checks.limits[first..]
+            .iter_mut()
+            .filter(|limit| limit.would_be_billed_less())
+        {
+            // Envoy lets a request through after an error.
+            if self.api != Api::Envoy {
+                return Err(Invalid::AmountTooLarge);
+            }
+            limit.refuse();
         }
+        let limits = &checks.limits[first..];
         let needs_slots = !is_denied && !limits.iter().any(MatchedLimit::tracks_reservations);
         let timeout = target.reservation_timeout();
         match descriptor.cost {
@@ -243,6 +265,7 @@ impl Planner<'_> {
             .flatten();
         (may_be_of_reference || limit.limit.calendar().is_some()).then_some(Origin {
             subject: target.subject,
+            is_of_the_reference: envoy_key.is_some() && settings.key_format != KeyFormat::Envoy,
             envoy_key,
         })
     }

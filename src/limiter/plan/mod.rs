@@ -116,6 +116,8 @@ pub struct Origin {
     pub subject: Subject,
     /// The reference's key, if the store may have it.
     pub envoy_key: Option<bytes::Bytes>,
+    /// The reference itself counted under that key, which is then left as it is, for a rollback.
+    pub is_of_the_reference: bool,
 }
 
 /// What a counter is for.

@@ -68,6 +68,10 @@ impl Charged {
 
     /// The check that brings its counter from `estimate` to `cost`, if they differ.
     pub fn correction(&self, estimate: u64, cost: u64, now: Micros) -> Option<Check> {
+        // The counter has left that period behind. The ledger gives back or spends its credit.
+        if self.is_late(now) {
+            return None;
+        }
         let limit = &self.check.limit;
         let (charged, cost) = (
             if self.place == AnsweredBy::Policy {
@@ -83,31 +87,37 @@ impl Charged {
                     .then(Action::Take(Charge::Always), cost - charged)
             });
         }
-        match &self.bill {
-            // The counter has left that period behind, but its credit outlives it.
-            Some((_, billed))
-                if billed.from_credit > 0 && billed.end.is_some_and(|end| end <= now) =>
-            {
-                Some(self.check.then(
-                    Action::ReturnCredit,
-                    -difference(billed, cost as i64).from_credit as u64,
-                ))
-            }
-            // The reference's key names its window.
-            _ if self.check.envoy_key.is_some() && limit.window_end(self.taken_at) <= now => None,
-            _ => Some(self.check.then(
-                Action::Undo {
-                    taken_at: limit.time_of_rest(self.taken_at, cost),
-                },
-                charged - cost,
-            )),
+        // The reference's key names its window.
+        if self.check.envoy_key.is_some() && limit.window_end(self.taken_at) <= now {
+            return None;
         }
+        Some(self.check.then(
+            Action::Undo {
+                taken_at: limit.time_of_rest(self.taken_at, cost),
+            },
+            charged - cost,
+        ))
+    }
+
+    /// Whether it is a quota whose period has ended since the reserve.
+    fn is_late(&self, now: Micros) -> bool {
+        self.bill.as_ref().is_some_and(|(account, billed)| {
+            account.counter.is_some() && billed.end.is_some_and(|end| end <= now)
+        })
     }
 
     /// What a settle at `cost` adds to the bill, in the reserve's period. `reading` is that of its correction.
-    pub fn bill_for(&self, cost: u64, reading: Option<&Reading>) -> Option<(&Arc<Account>, Usage)> {
+    pub fn bill_for(
+        &self,
+        cost: u64,
+        reading: Option<&Reading>,
+        now: Micros,
+    ) -> Option<(&Arc<Account>, Usage)> {
         let (account, billed) = self.bill.as_ref()?;
         let mut usage = difference(billed, self.hits(cost) as i64);
+        if self.is_late(now) {
+            (usage.from_credit, usage.overage, usage.is_late) = (0, 0, true);
+        }
         let is_counted = |reading: &&Reading| {
             account.counter.is_some()
                 && reading.answered_by == AnsweredBy::Store
@@ -268,7 +278,7 @@ impl StoredCharge {
                     overage: bill.overage,
                     at: bill.at,
                     end: bill.end,
-                    counter: None,
+                    ..Usage::default()
                 },
             ))
         };

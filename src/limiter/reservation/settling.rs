@@ -49,6 +49,7 @@ struct Corrections {
     state: ReservationState,
     /// The cost that stands.
     cost: u64,
+    at: Micros,
     timeout: Micros,
     /// Each limit, with the position in `checks` of its correction and of its spent hits.
     limits: Vec<(Charged, Option<usize>, Option<usize>)>,
@@ -155,7 +156,7 @@ impl Reservations {
                     .inc_by(reading.timed_out);
                 settled.freed_slots.push((charged.check.clone(), *reading));
             }
-            if let Some((account, usage)) = charged.bill_for(applied.cost, reading) {
+            if let Some((account, usage)) = charged.bill_for(applied.cost, reading, applied.at) {
                 let period_end = usage
                     .end
                     .unwrap_or_else(|| account.limit.window_end(usage.at));
@@ -229,6 +230,7 @@ impl Settlement {
         let mut corrections = Corrections {
             state,
             cost,
+            at: now,
             timeout,
             limits: Vec::new(),
             checks: Vec::new(),
@@ -267,6 +269,9 @@ impl Settlement {
                 .find(|limit| limit.check.key == charged.check.key)
             {
                 charged.check.limit = current.check.limit.clone();
+                if let Some((account, _)) = &mut charged.bill {
+                    Arc::make_mut(account).limit.credit = current.check.limit.credit;
+                }
             }
         }
         charges

@@ -267,3 +267,16 @@ async fn a_settle_corrects_the_pool_and_the_members_use() {
         (100, 900)
     );
 }
+
+#[tokio::test]
+async fn a_lone_member_is_not_told_to_wait_much_longer_than_it_must() {
+    let rig = rig(1000, false);
+    let refusal = loop {
+        let decision = rig.decide([hits("tenant=a", 50)]).await;
+        if let Some(wait) = decision.retry_after() {
+            break wait;
+        }
+    };
+    rig.time.set(START + refusal / 2);
+    assert!(!rig.decide([hits("tenant=a", 50)]).await.verdict.allows());
+}

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::algorithm::Calendar;
+use crate::rules::clients::PlanSizes;
 use crate::rules::{Effect, Rule, RuleLimit, RuleSet};
 use crate::time::Micros;
 
@@ -118,7 +119,7 @@ impl RuleSet {
     pub(crate) fn outline(&self) -> Outline {
         let mut domains = BTreeMap::new();
         for domain in self.domains() {
-            let plan = |(name, sizes): (&Box<str>, &crate::rules::clients::PlanSizes)| {
+            let plan = |(name, sizes): (&str, &PlanSizes)| {
                 let mut sizes: Vec<_> = sizes
                     .iter()
                     .map(|(limit, allowance)| format!("{limit}={allowance}"))
@@ -144,7 +145,12 @@ impl RuleSet {
                     .iter()
                     .map(ToString::to_string)
                     .collect(),
-                plans: domain.clients.plans.iter().map(plan).collect(),
+                plans: domain
+                    .clients
+                    .plans
+                    .iter()
+                    .map(|(name, sizes)| plan((name, sizes)))
+                    .collect(),
                 ..DomainOutline::default()
             };
             domains.insert(domain.name.to_string(), outline);

@@ -27,8 +27,8 @@ pub fn of_tightest(
     let values = if rules.any(|rule| rule.extended) {
         decision.headline().map(|headline| {
             [
-                headline.size.into(),
-                headline.remaining.into(),
+                headline.size,
+                headline.remaining,
                 headline.reset.div_ceil(SECOND),
             ]
         })

@@ -248,7 +248,7 @@ async fn remaining_is_within_the_limit_and_no_header_is_about_a_shadow_limit() {
             assert!(limit.remaining <= limit.size, "{about}");
         }
         let headline = decision.headline();
-        let mut shown = Vec::from_iter(headline.map(|it| (it.size.into(), it.remaining.into())));
+        let mut shown = Vec::from_iter(headline.map(|it| (it.size, it.remaining)));
         if scenario.api == Api::Envoy {
             let answer = envoy_answer(&decision);
             for status in &answer.statuses {
@@ -289,7 +289,7 @@ async fn an_allowed_client_can_spend_what_remains_and_has_room_at_the_reset() {
         if headline.remaining == 0 {
             exhausted += 1;
         } else {
-            let all_that_remains = scenario.last_keys_at(headline.remaining.into());
+            let all_that_remains = scenario.last_keys_at(headline.remaining);
             let passes = scenario.passes_after(0, all_that_remains).await;
             assert!(passes, "{headline:?} promises too much: {about}");
         }

@@ -262,9 +262,11 @@ async fn credit_overage_and_slots_are_counted_alike() {
                             undo,
                         ]));
                     } else if story.random.u8(..20) == 0 {
-                        *check = check
-                            .times(check.hits.min(40))
-                            .to(story.pick(&[raise, Action::ReturnCredit]));
+                        *check = check.times(check.hits.min(40)).to(story.pick(&[
+                            raise,
+                            Action::ReturnCredit,
+                            Action::SpendCredit,
+                        ]));
                     }
                 }
                 compare(

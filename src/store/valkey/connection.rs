@@ -263,6 +263,14 @@ impl Connection {
         Ok(self.ask_server("INFO").await?.and_then(Value::into_string))
     }
 
+    /// One section of it. A proxy that takes only commands with keys is not asked, since it would close the connection.
+    pub async fn info_on(&self, section: &'static str) -> Result<Option<String>, CommandError> {
+        if self.keys_only {
+            return Ok(None);
+        }
+        Ok(self.call("INFO", vec![section.into()]).await?.as_string())
+    }
+
     /// Times a command that the documented ACL allows. An error serves as well as any other reply.
     pub async fn round_trip(&self) -> Result<Duration, CommandError> {
         let start = Instant::now();

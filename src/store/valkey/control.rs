@@ -142,7 +142,7 @@ impl Valkey {
         let asked = async {
             self.control_connection(endpoint)
                 .await?
-                .call("INFO", vec![section.into()])
+                .info_on(section)
                 .await
         };
         match timeout(TIME_LIMIT, asked)
@@ -153,7 +153,7 @@ impl Valkey {
                 self.control.0.lock().remove(endpoint);
                 Err(Cause::Down.because(format_args!("{endpoint}: {error}")))
             }
-            reply => Ok(reply.ok().and_then(|info| info.as_string())),
+            reply => Ok(reply.ok().flatten()),
         }
     }
 

@@ -182,6 +182,7 @@ fn encode_check(check: &Check, input: &mut BytesMut) {
             credit_spent,
         } => (9, &[*from_credit, *credit_spent]),
         Action::ReturnCredit => (10, &[]),
+        Action::SpendCredit => (13, &[]),
         Action::Add { taken_at } => (11, &[*taken_at]),
     };
     input.put_u8(action);

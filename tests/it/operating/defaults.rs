@@ -194,3 +194,26 @@ async fn a_team_that_copies_anothers_domain_costs_that_one_nothing() {
         .logged("rules/a/rules.yaml names the domain")
         .await;
 }
+
+#[tokio::test]
+async fn a_report_starts_a_lockout_and_no_cost_gives_envoy_an_error() {
+    let rules = RULES.replace("1, unit: year, lockout", "3, unit: year, lockout");
+    let server = Headgate::with_rules(&rules).start().await;
+    let client = server.client().await;
+    let code = async |descriptor, cost| {
+        let call = changed(descriptor, |descriptor| descriptor.hits_addend = Some(cost));
+        client.should_rate_limit(call).await.unwrap().overall_code()
+    };
+    for (descriptor, cost) in [("login=a", 3), ("login=b", 9)] {
+        assert_eq!(code(descriptor, 0).await, Code::Ok);
+        code(descriptor, cost).await;
+        assert_eq!(
+            server.usage("shop", descriptor).await[0]["locked"],
+            true,
+            "{descriptor}"
+        );
+    }
+    assert_eq!(code("tenant=a", 0).await, Code::Ok);
+    assert_eq!(code("tenant=a", 1_000_000_000_001).await, Code::OverLimit);
+    assert_eq!(server.usage("shop", "tenant=a").await[0]["used"], 0);
+}

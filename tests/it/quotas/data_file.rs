@@ -247,3 +247,21 @@ async fn an_erased_value_is_nowhere_on_the_disk() {
         .await;
     assert!(!on_disk() && !server.run("backup", 0).await.contains(VALUE));
 }
+
+#[tokio::test]
+async fn a_threshold_that_is_crossed_just_before_an_erase_is_erased_too() {
+    let server = server().start().await;
+    ready(&server).await;
+    server
+        .client()
+        .await
+        .admitted(3, "shop", &["tenant=zebra"])
+        .await;
+    server
+        .admin(
+            "/v1/clients/erase",
+            tenant("zebra", json!({"domain": "shop"})),
+        )
+        .await;
+    assert!(!server.run("events shop", 0).await.contains("zebra"));
+}

@@ -50,6 +50,50 @@ async fn a_new_dry_run_under_the_references_keys_gives_no_second_allowance() {
     })
     .await;
     assert_eq!(client.admitted(5, "shop", &["user=a"]).await, 3);
+
+    server.write_rules(PLAIN);
+    eventually("the edit to be undone", async || {
+        server.usage("shop", "user=b").await[1].is_null()
+    })
+    .await;
+    eventually("the carry's flag to expire", async || {
+        valkey.keys().len() == 2
+    })
+    .await;
+    assert_eq!(client.admitted(5, "shop", &["user=a"]).await, 0);
+}
+
+#[tokio::test]
+async fn under_sync_a_carried_count_and_a_settle_on_another_replica_count_once() {
+    let valkey = Valkey::start().await;
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    valkey.run(&format!("SET shop_user_a_{} 2", now - now % (365 * 86_400)));
+    let replica = || {
+        Headgate::with_rules(&PLAIN.replace("year", "year, sync: 100ms"))
+            .envs([
+                ("REDIS_SOCKET_TYPE", "tcp"),
+                ("REDIS_URL", &valkey.address()),
+            ])
+            .start()
+    };
+    let (one, other) = tokio::join!(replica(), replica());
+    let comes_to = async |used: u64| {
+        eventually("the count", async || {
+            other.usage("shop", "user=a").await[0]["used"] == used
+        })
+        .await
+    };
+    let mut check = crate::support::calls::json_request("shop", &["user=a"]);
+    (check["reserve"], check["cost"]) = (true.into(), 5.into());
+    let reservation = one.post("/v1/check", &check).await.json()["reservation"].take();
+    comes_to(7).await;
+    other
+        .post(
+            "/v1/settle",
+            &json!({"reservation": reservation, "cost": 1}),
+        )
+        .await;
+    comes_to(3).await;
 }
 
 #[tokio::test]

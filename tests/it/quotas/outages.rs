@@ -160,3 +160,31 @@ async fn bills_and_credit_are_exact_behind_a_proxy_with_hash_tags() {
         .await;
     }
 }
+
+#[tokio::test]
+async fn credit_that_a_stalled_store_spent_on_failed_calls_comes_back() {
+    let valkey = Valkey::start().await;
+    let server = replica(&valkey.url(), &["--store-timeout", "1s"]).await;
+    server.write_rules(&format!("{RULES}on_store_failure: error\n"));
+    eventually("the policy", async || {
+        server
+            .metric("ratelimit_service_config_load_success", &[])
+            .await
+            == 2.0
+    })
+    .await;
+    server
+        .admin("/v1/clients/credit", top_up("acme", 100, "1"))
+        .await;
+    server.run("ask shop tenant=acme --cost 3", 0).await;
+    valkey.process.signal(Signal::STOP);
+    server.run("ask shop tenant=acme --cost 30", 2).await;
+    valkey.process.signal(Signal::CONT);
+    // The store runs the call as it wakes, before it answers anything that is sent after.
+    ledger(&server).await;
+    eventually("the credit", async || {
+        server.usage("shop", "tenant=acme").await[0]["credit"] == 100
+    })
+    .await;
+    assert_eq!(server.usage("shop", "tenant=acme").await[0]["used"], 3);
+}

@@ -339,7 +339,7 @@ descriptors:
         .await;
     let count = async |name, label, value| server.metric(name, &[(label, value)]).await;
     assert_eq!(
-        count("headgate_limit_refusals_total", "limit", "user per month").await,
+        count("headgate_limit_refusals_total", "limit", "user-2592000s").await,
         2.0
     );
     assert_eq!(

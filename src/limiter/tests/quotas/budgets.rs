@@ -20,6 +20,8 @@ on_every_store!(
     a_downgrade_can_cross_a_threshold,
     an_erase_leaves_only_its_own_event,
     amounts_go_up_to_a_million_dollars_in_millionths,
+    a_late_settle_is_divided_as_one_in_time_is,
+    a_grant_after_overage_is_not_billed_as_overage,
 );
 
 impl Quotas {
@@ -239,4 +241,47 @@ async fn amounts_go_up_to_a_million_dollars_in_millionths(program: Option<&str>)
     ));
     assert!(!quotas.allows("tenant=a", MOST + 1).await && quotas.allows("tenant=a", MOST).await);
     assert_eq!(quotas.bill(0).await, [[MOST, 0, 10]]);
+}
+
+async fn a_late_settle_is_divided_as_one_in_time_is(program: Option<&str>) {
+    for (cost, bill, balance) in [
+        (300, [350, 200, 50], 0),
+        (90, [140, 40, 0], 160),
+        (10, [60, 0, 0], 200),
+    ] {
+        for delay in [0, 2 * MINUTE] {
+            let quotas = Quotas::new(program, RULES).await;
+            quotas.credit(200, "1").await.unwrap();
+            quotas.go_to("2061-01-31T23:59:00Z");
+            assert!(
+                quotas.allows("tenant=a,headgate_reserve=1", 70).await
+                    && quotas.allows("tenant=a", 50).await
+            );
+            quotas.pass(delay);
+            quotas.spend("tenant=a,headgate_settle=1", cost).await;
+            assert_eq!(
+                (
+                    quotas.bill((delay > 0).into()).await,
+                    quotas.balance().await
+                ),
+                (vec![bill], balance),
+                "{cost} after {delay}"
+            );
+            if delay > 0 {
+                assert_eq!(
+                    quotas.used("tenant=a").await,
+                    [0],
+                    "the next period has all of its size"
+                );
+            }
+        }
+    }
+}
+
+async fn a_grant_after_overage_is_not_billed_as_overage(program: Option<&str>) {
+    let quotas = Quotas::new(program, RULES).await;
+    assert!(quotas.allows("tenant=a", 110).await);
+    quotas.grant("tenant=a", 5, "g").await.unwrap();
+    assert!(quotas.allows("tenant=a", 5).await && !quotas.allows("tenant=a", 1).await);
+    assert_eq!(quotas.bill(0).await, [[115, 0, 10]]);
 }

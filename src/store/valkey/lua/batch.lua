@@ -14,7 +14,7 @@ local call, pack, unpack_bytes = redis.call, struct.pack, struct.unpack
 local MAX_COUNT, EXACT = 2 ^ 40 - 1, 2 ^ 52
 -- What a check does. The actions up to NEVER are takes, and say when the hits are charged.
 local ALWAYS, STOP_INCREMENT, IF_ALLOWED, WITH_THE_CALL, NEVER = 1, 2, 3, 4, 5
-local REFUND, UNDO, CLEAR, RAISE, RETURN_CREDIT, ADD, SWAP = 6, 7, 8, 9, 10, 11, 12
+local REFUND, UNDO, CLEAR, RAISE, RETURN_CREDIT, ADD, SWAP, SPEND_CREDIT = 6, 7, 8, 9, 10, 11, 12, 13
 -- What a check that is over means for its call. Any higher role is the number of a group of quotas.
 local ENFORCED, ADVISORY = 0, 1
 

@@ -84,6 +84,8 @@ local function correct(check, c, l)
     meter.refund(c, l, hits)
   elseif action == RETURN_CREDIT then
     meter.return_credit(c, hits)
+  elseif action == SPEND_CREDIT then
+    meter.spend_earlier_credit(c, l, hits)
   end
   -- An empty counter is not stored, so it must start afresh for the next check too.
   if action == CLEAR or c.used == 0 then meter.clear(c, l) end

@@ -106,6 +106,11 @@ do
     if c.credit_spent then c.credit_spent = math.max(c.credit_spent - hits, c.from_credit) end
   end
 
+  function meter.spend_earlier_credit(c, l, hits)
+    local spent = c.credit_spent or 0
+    c.from_credit, c.credit_spent = c.from_credit or 0, spent + math.min(hits, saturating_sub(l.credit, spent))
+  end
+
   function meter.save(c, l, key)
     if c.credit_spent and c.credit_spent > 0 then
       call('SET', key, pack('<I7I5I5I7', c.ends, c.used, c.from_credit, c.credit_spent))
