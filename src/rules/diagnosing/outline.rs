@@ -129,7 +129,7 @@ impl RuleSet {
                     .clients
                     .renamed_plans
                     .iter()
-                    .find(|(_, now)| *now == name);
+                    .find(|(_, now)| &***now == name);
                 (
                     name.to_string(),
                     PlanOutline {
