@@ -14,7 +14,7 @@ use super::{Book, Ledgers};
 use crate::algorithm::{FixedWindow, Limit};
 use crate::policy::FailurePolicy;
 use crate::store::billing::{Row, RowId};
-use crate::store::{Action, Charge, Check, CounterKey, Failure, Retention, Role};
+use crate::store::{Action, Charge, Check, CounterKey, Failure};
 use crate::time::{Micros, SECOND};
 
 const MAX_WATCHED: usize = 50_000;
@@ -83,7 +83,7 @@ impl Balancing {
 }
 
 impl Watched {
-    /// If the counter has not changed since the last look, the row has all that it counted. Returns whether that was so.
+    /// If the counter has not changed since the last look, the row has all that it counted. Returns whether the two agree.
     async fn look(&mut self, ledgers: &Ledgers, key: CounterKey) -> Result<bool, Failure> {
         let (store, table) = (
             &ledgers.store,
@@ -97,16 +97,7 @@ impl Watched {
         ) else {
             return Ok(true);
         };
-        let read = Check {
-            retention: Retention::Quota,
-            ..Check::new(
-                key,
-                self.limit.clone(),
-                Action::Take(Charge::Never),
-                0,
-                Role::Advisory,
-            )
-        };
+        let read = Check::of_quota(key, self.limit.clone(), Action::Take(Charge::Never), 0);
         let counter = store
             .apply(std::slice::from_ref(&read), FailurePolicy::Error, None)
             .await?[0]
@@ -142,6 +133,8 @@ impl Watched {
                 ),
             ];
             store.apply(&set, FailurePolicy::Error, None).await?;
+            // A call may have come between the look and this.
+            return Ok(false);
         }
         Ok(true)
     }

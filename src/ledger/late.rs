@@ -6,7 +6,7 @@ use super::pending::Sum;
 use super::{LedgerId, Ledgers};
 use crate::policy::FailurePolicy;
 use crate::store::billing::{Entry, NO_NUMBER, Period, Placement, Total};
-use crate::store::{Action, Check, Retention, Role};
+use crate::store::{Action, Check};
 
 /// Hits that a row has been billed, as if all were within its size.
 pub struct LateHits {
@@ -14,6 +14,7 @@ pub struct LateHits {
     hits: i64,
     entry: Entry,
     period: Period,
+    credit_spent: u64,
     counter: Check,
 }
 
@@ -21,22 +22,14 @@ impl LateHits {
     /// `entry` brought its period to `total`.
     pub fn of(entry: &Entry, sum: &Sum, total: &Total) -> Option<Self> {
         let key = sum.account.counter.filter(|_| sum.late_hits != 0)?;
-        let counter = Check::new(
-            key,
-            sum.account.limit.clone(),
-            Action::SpendCredit,
-            0,
-            Role::Advisory,
-        );
+
         Some(Self {
             ledger: sum.account.ledger,
             hits: sum.late_hits,
             entry: entry.clone(),
             period: total.period.clone(),
-            counter: Check {
-                retention: Retention::Quota,
-                ..counter
-            },
+            credit_spent: total.credit_spent.max(0) as u64,
+            counter: Check::of_quota(key, sum.account.limit.clone(), Action::SpendCredit, 0),
         })
     }
 
@@ -61,12 +54,8 @@ impl LateHits {
                 period.billed_since_reset() as i64 - period.from_credit - period.overage;
             let beyond = (as_if_within - period.size as i64).clamp(0, self.hits);
             let spent = apply(Action::SpendCredit, beyond).await;
-            let credit = spent.map_or(0, |readings| {
-                self.counter
-                    .limit
-                    .credit
-                    .saturating_sub(readings[0].credit_spent)
-            });
+            let credit_spent = spent.map_or(self.credit_spent, |readings| readings[0].credit_spent);
+            let credit = self.counter.limit.credit.saturating_sub(credit_spent);
             let from_credit = beyond.min(credit as i64);
             (from_credit, beyond - from_credit)
         };

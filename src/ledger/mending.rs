@@ -12,7 +12,7 @@ use super::{Book, Ledgers, WRITE_INTERVAL};
 use crate::algorithm::{Limit, MAX_COUNT};
 use crate::policy::FailurePolicy;
 use crate::store::billing::{Entry, Row, Total};
-use crate::store::{Action, Check, CounterKey, Failure, Retention, Role};
+use crate::store::{Action, Check, CounterKey, Failure};
 use crate::time::Micros;
 
 const MAX_WAITING: usize = 50_000;
@@ -150,8 +150,5 @@ pub fn raise(key: CounterKey, limit: &Limit, total: &Total, now: Micros) -> Chec
         pinned_end: Some(period.end),
         ..limit.clone()
     };
-    Check {
-        retention: Retention::Quota,
-        ..Check::new(key, limit, action, count, Role::Advisory)
-    }
+    Check::of_quota(key, limit, action, count)
 }

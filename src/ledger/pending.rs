@@ -10,7 +10,7 @@ use dashmap::DashMap;
 use super::{Account, LedgerId};
 use crate::algorithm::{Alignment, FixedWindow, Limit};
 use crate::store::Reading;
-use crate::store::billing::{Entry, NO_NUMBER, Period, Placement};
+use crate::store::billing::{Entry, MAX_SUM, NO_NUMBER, Period, Placement};
 use crate::time::Micros;
 
 /// What a sum takes in memory, with its account and its place in a table, apart from its name.
@@ -104,7 +104,7 @@ pub struct Sum {
 
 pub struct Pending {
     sums: DashMap<SumKey, Sum, ahash::RandomState>,
-    /// The bytes of these sums, and of those that the writer has taken and not yet put in a batch.
+    /// The bytes of these sums, and of those that the writer has taken and the store has not yet confirmed.
     bytes: AtomicUsize,
     max_bytes: usize,
 }
@@ -229,10 +229,8 @@ impl Sum {
         } else if more.stamp < period.reset_at {
             period.counted -= more.counted;
         }
-        period.used += more.used;
-        period.from_credit += more.from_credit;
-        period.overage += more.overage;
-        period.counted += more.counted;
+        period.add_sums(more);
+        period.counted = (period.counted + more.counted).min(MAX_SUM);
         period.first_count = period.first_count.min(more.first_count);
         if more.stamp >= period.stamp && new.account.name.0.len() == self.account.name.0.len() {
             (period.stamp, self.account) = (more.stamp, new.account);
@@ -241,7 +239,7 @@ impl Sum {
         self.refused_at_size = new.refused_at_size.or(self.refused_at_size);
         self.counter = new.counter.or(self.counter);
         self.found_empty |= new.found_empty;
-        self.late_hits += new.late_hits;
+        self.late_hits = (self.late_hits + new.late_hits).min(MAX_SUM);
         self.is_in_doubt |= new.is_in_doubt;
     }
 

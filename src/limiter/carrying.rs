@@ -96,15 +96,18 @@ impl Limiter {
     }
 }
 
-/// Whether a call that is not refused anyway has met a counter that may have a count elsewhere.
+/// Whether a call has met a counter that may have a count elsewhere. If the call was refused and left that empty, the
+/// next one will do.
 pub(super) fn is_due(plan: &Plan, readings: &[Reading]) -> bool {
-    empty_counters(plan, readings).next().is_some()
-        && !refuses(
+    let is_refused = || {
+        refuses(
             plan.checks()
                 .iter()
                 .zip(readings)
                 .map(|(check, reading)| (check.role, reading.over)),
         )
+    };
+    empty_counters(plan, readings).any(|(_, _, reading)| reading.after > 0 || !is_refused())
 }
 
 fn empty_counters<'a>(
@@ -212,8 +215,12 @@ impl Carrier {
                 (count + hits).min(crate::algorithm::MAX_COUNT),
             ),
         };
-        self.store.follow_up(AnsweredBy::Store, &[change]).await;
-        if carry.is_moved {
+        let changed = self.store.follow_up(AnsweredBy::Store, &[change]).await;
+        if carry.is_moved
+            && changed
+                .iter()
+                .any(|reading| reading.answered_by == AnsweredBy::Store)
+        {
             for place in carry.of_reference.iter().chain(&carry.of_headgate) {
                 self.store
                     .follow_up(AnsweredBy::Store, &[place.then(Action::Clear, 0)])

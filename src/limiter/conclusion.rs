@@ -14,7 +14,7 @@ impl Limiter {
         for status in decision
             .limits
             .iter_mut()
-            .chain(&mut decision.unreported)
+            .chain(&mut decision.hidden)
             .filter(|status| status.is_report)
         {
             let mut reading = *status.counter_reading();
@@ -78,6 +78,7 @@ impl Limiter {
             Box::pin(self.follow_lockout(status, deadline)).await;
         }
         if !decision.reserves.is_empty() {
+            leave_unstored_estimates_unbilled(decision);
             decision.degraded |= !Box::pin(self.reservations.open(decision, deadline)).await;
         }
         if self.settings.keeps_ledgers {
@@ -138,13 +139,33 @@ impl Limiter {
     }
 }
 
+/// While the store is away, only this replica knows a reservation. Envoy may settle it on another, which then bills its
+/// whole cost. So its estimate is not billed, and the settle bills it all wherever it goes.
+fn leave_unstored_estimates_unbilled(decision: &mut Decision) {
+    for reserve in decision
+        .reserves
+        .iter()
+        .filter(|reserve| reserve.is_from_envoy)
+    {
+        let statuses = decision.limits.iter_mut().chain(&mut decision.hidden);
+        for status in statuses.filter(|status| {
+            status.matched.descriptor == reserve.descriptor
+                && status.reading.answered_by != AnsweredBy::Store
+        }) {
+            status.matched.cost = 0;
+        }
+    }
+}
+
 fn bill(ledgers: &Ledgers, verdict: Verdict, status: &LimitStatus, now: impl Fn() -> Micros) {
     let (matched, reading) = (&status.matched, status.counter_reading());
     let Some(account) = &matched.account else {
         return;
     };
     if matched.check.action == Action::Refund {
-        let is_known = reading.answered_by == AnsweredBy::Store;
+        // Under `sync`, the reading is only of what this replica has counted.
+        let is_known =
+            reading.answered_by == AnsweredBy::Store && matched.check.limit.sync.is_none();
         let refunded = if is_known {
             reading.before - reading.after
         } else {

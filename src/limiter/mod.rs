@@ -19,6 +19,7 @@ mod reports;
 mod reservation;
 mod rule_calls;
 mod samples;
+mod status;
 mod waiting;
 
 use std::sync::Arc;
@@ -37,7 +38,8 @@ pub use self::admin::{
 pub use self::call::{
     Api, BACKEND_KEYS, Call, Cost, Descriptor, Invalid, Override, RESERVE_KEY, SETTLE_KEY,
 };
-pub use self::decision::{Decision, LimitStatus, Verdict};
+pub use self::decision::{Decision, Verdict};
+pub use self::status::LimitStatus;
 
 pub use self::history::{ClientLog, History};
 use self::observers::Observers;
@@ -243,7 +245,6 @@ impl Limiter {
         // Settles and reports tell of work that is done, so they go on even if the caller hangs up.
         let settles: Vec<_> = std::mem::take(&mut plan.settles)
             .into_iter()
-            .filter(|_| plan.has_domain)
             .map(|settle| self.start_settle(settle, 0, deadline))
             .collect();
         let mut decision = if plan.limits.iter().any(|limit| {

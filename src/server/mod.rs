@@ -42,6 +42,7 @@ pub use self::settings::{
     AccessSettings, ApiSettings, GrpcSettings, HostAndPort, RefusalBody, Settings, StoreChoice,
     WebhookSettings,
 };
+pub use self::v1::limit_override;
 use crate::source::{self, Source};
 use crate::telemetry::statsd::Exporter;
 use crate::workers::{self, Workers};

@@ -262,7 +262,7 @@ pub fn secret_keys(
     secret.into_iter().cloned().collect()
 }
 
-fn limit_override(given: &wire::LimitOverride) -> Result<Override, Invalid> {
+pub fn limit_override(given: &wire::LimitOverride) -> Result<Override, Invalid> {
     let unit = Unit::ALL
         .into_iter()
         .find(|unit| unit.name().eq_ignore_ascii_case(&given.unit));

@@ -15,6 +15,8 @@ pub const WRITTEN_AT: &[u8] = b"t";
 pub const MAX_ROWS: usize = 250_000;
 /// A period's `size` if that is unlimited, and its `first_count` if there is none.
 pub const NO_NUMBER: u64 = (1 << 40) - 1;
+/// A sum stops here, where Lua's numbers are still exact.
+pub const MAX_SUM: i64 = 1 << 52;
 const PERIOD_BYTES: usize = 74;
 
 /// One client's periods. Stored: `credit_spent` (7 bytes), the header's length (2), the header, and the periods.
@@ -136,6 +138,12 @@ impl Period {
         (self.counted + carried as i64).max(0) as u64
     }
 
+    pub fn add_sums(&mut self, more: &Self) {
+        self.used = (self.used + more.used).min(MAX_SUM);
+        self.from_credit += more.from_credit;
+        self.overage = (self.overage + more.overage).min(MAX_SUM);
+    }
+
     fn add(&mut self, entry: &Entry) {
         let new = &entry.period;
         if new.stamp >= self.stamp {
@@ -149,11 +157,9 @@ impl Period {
         }
         // Calls that came before a reset may arrive after it.
         if entry.first_at >= self.reset_at {
-            self.counted += new.counted;
+            self.counted = (self.counted + new.counted).min(MAX_SUM);
         }
-        self.used += new.used;
-        self.from_credit += new.from_credit;
-        self.overage += new.overage;
+        self.add_sums(new);
         self.carried = self.carried.max(new.carried);
         self.first_count = self.first_count.min(new.first_count);
         self.announced = self.announced.max(new.announced);

@@ -64,6 +64,14 @@ impl Check {
         }
     }
 
+    /// A check on a quota's counter that is no part of a call.
+    pub fn of_quota(key: CounterKey, limit: Limit, action: Action, hits: u64) -> Self {
+        Self {
+            retention: Retention::Quota,
+            ..Self::new(key, limit, action, hits, Role::Advisory)
+        }
+    }
+
     /// The checks that leave nothing of a quota's counter, not even the credit that it has spent.
     pub fn forget(&self) -> [Self; 2] {
         [

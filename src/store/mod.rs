@@ -1,9 +1,9 @@
 //! Where counts and lasting state are kept.
 //!
 //! A [`Store`] is four traits: [`Counters`], and for what must last, [`Tables`], [`Records`] and the refusal
-//! [`history`]. `memory/`, `sqlite/` and `valkey/` implement them, and only `opening.rs` names those. `shared.rs` puts
+//! [`history`]. `memory/`, `sqlite/` and `valkey/` implement them, and `opening.rs` puts one together. `shared.rs` puts
 //! three parts in front of Valkey's counters: the remembered refusals, the router, and the fallback for a store that fails.
-//! In front of that, `synced.rs` decides the limits that have `sync`.
+//! In front of that, `synced/` decides the limits that have `sync`.
 
 mod backend;
 pub mod billing;

@@ -8,7 +8,8 @@ use anyhow::{Context, bail};
 use http::StatusCode;
 use jiff::Timestamp;
 
-use super::server::{AdminArgs, LONG_TIMEOUT, Rejection};
+use super::record_args::{ClientArgs, DomainArgs};
+use super::server::{LONG_TIMEOUT, Rejection};
 use super::{entries, exit_code, print_json, purchases, time, transfer};
 use crate::cli::table;
 use crate::rules::show_descriptor;
@@ -46,25 +47,6 @@ pub enum Command {
     Export(transfer::ExportArgs),
     /// Set the records of a file that has one line of JSON for each
     Import(transfer::ImportArgs),
-}
-
-#[derive(clap::Args)]
-pub struct DomainArgs {
-    #[command(flatten)]
-    pub(super) server: AdminArgs,
-    /// Print JSON
-    #[arg(long)]
-    pub(super) json: bool,
-    /// The domain of the records
-    pub(super) domain: String,
-}
-
-#[derive(clap::Args)]
-pub struct ClientArgs {
-    #[command(flatten)]
-    pub(super) place: DomainArgs,
-    /// The client, as key=value. Its ID can stand in for the value
-    pub(super) client: String,
 }
 
 #[derive(clap::Args)]

@@ -7,6 +7,7 @@ pub mod decisions;
 pub mod events;
 pub mod ledger;
 mod purchases;
+mod record_args;
 pub mod server;
 pub mod top;
 pub mod transfer;

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use super::client::{ClientArgs, DomainArgs};
+use super::record_args::{ClientArgs, DomainArgs};
 use super::{entries, print_json};
 use crate::wire::headgate::v1::{CreditRequest, CreditResponse, GrantRequest, GrantResponse};
 

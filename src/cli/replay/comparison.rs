@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::report::{Client, MAX_RANKED_CLIENTS};
+use super::ranked::{Client, MAX_RANKED_CLIENTS};
 use super::trial::{Outcome, Refusal, Trial};
 use crate::ranking::Ranking;
 

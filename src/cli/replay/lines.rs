@@ -44,6 +44,10 @@ impl Lines {
             !start.starts_with(GZIP),
             "it is compressed: pipe it through zcat, and give - as the log"
         );
+        ensure!(
+            start.contains(&b'\n') || !start.trim_ascii_end().contains(&b'\r'),
+            "its lines end in a carriage return alone: convert them with tr '\\r' '\\n'"
+        );
         if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = start {
             bail!("it is UTF-16: save it as UTF-8");
         }

@@ -6,6 +6,7 @@ mod fields;
 mod formats;
 mod lines;
 mod log;
+mod ranked;
 mod records;
 mod report;
 mod request;

@@ -47,7 +47,7 @@ pub fn load(exports: &[Export], trials: &mut [&mut Trial]) -> anyhow::Result<Vec
                 warnings.push(format!("records of {name} that name a key, a plan or a limit which the rules lack: {stranded}. The rules' own sizes apply there"));
             }
         }
-        domains.push(domain);
+        domains.extend((!clients.is_empty()).then_some(domain));
     }
     let with_plans = trials[0]
         .rules()

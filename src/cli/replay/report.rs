@@ -1,18 +1,14 @@
 //! The result of a replay, as JSON and as text.
 
-use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use serde::Serialize;
 
 use super::comparison::ComparisonReport;
+use super::ranked::Client;
 use super::unmatched::UnmatchedCause;
 use crate::cli::{table, value};
-use crate::ranking::Count;
-
-/// Each rule ranks this many refused clients, which bounds the memory of a replay.
-pub const MAX_RANKED_CLIENTS: usize = 8191;
 
 #[derive(Default, Serialize)]
 pub struct Totals {
@@ -69,31 +65,6 @@ pub struct RuleReport {
     /// How many were refused or shadowed; `None` if too many to count.
     pub clients: Option<usize>,
     pub top_clients: Vec<Client>,
-}
-
-#[derive(Serialize)]
-pub struct Client {
-    pub descriptor: String,
-    pub calls: u64,
-    /// When this is false, `calls` is a lower bound.
-    pub exact: bool,
-}
-
-impl Client {
-    pub fn new(descriptor: &str, count: &Count<()>) -> Self {
-        Self {
-            descriptor: descriptor.to_owned(),
-            calls: count.seen,
-            exact: count.error == 0,
-        }
-    }
-}
-
-impl fmt::Display for Client {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mark = if self.exact { ' ' } else { '+' };
-        write!(out, "{:>10}{mark} {}", self.calls, self.descriptor)
-    }
 }
 
 impl Report {

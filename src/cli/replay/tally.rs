@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use ahash::AHashMap;
 
 use super::log::{Flaws, Timed};
-use super::report::{Client, Counts, MAX_RANKED_CLIENTS, Report, RuleReport, Totals};
+use super::ranked::{Client, MAX_RANKED_CLIENTS};
+use super::report::{Counts, Report, RuleReport, Totals};
 use super::trial::{Outcome, Trial, borrowed};
 use super::unmatched::Unmatched;
 use crate::cli::simulation::Simulation;

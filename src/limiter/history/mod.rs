@@ -67,7 +67,7 @@ impl History {
                 .filter(|(descriptor, matched)| {
                     refusal.cause != RefusalCause::Shadow
                         && !decision.is_over(matched)
-                        && names_a_client(call.domain, descriptor, matched, decision)
+                        && names_a_client(call, descriptor, matched, decision)
                 });
         let sharers = sharers
             .map(|(descriptor, _)| descriptor)
@@ -176,24 +176,28 @@ impl History {
     }
 }
 
-/// Whether a descriptor has one of the domain's `client_keys`. Without those, any that is counted by its value may.
+/// Whether a descriptor has one of the domain's `client_keys`. In a call that has none, any that is counted by its value may.
 fn names_a_client(
-    domain: &[u8],
+    call: &Call<'_>,
     descriptor: &Descriptor<'_>,
     matched: &MatchedDescriptor,
     decision: &Decision,
 ) -> bool {
-    match decision.active.client_settings(domain) {
-        Some(settings) if !settings.client_keys.is_empty() => descriptor
+    let settings = decision.rules().clients_or_secrets(call.domain);
+    let has_client_key = |descriptor: &Descriptor<'_>| {
+        descriptor
             .entries()
-            .any(|(key, _)| settings.is_client_key(key)),
-        _ => decision.rule(matched).is_some_and(|rule| {
-            let levels = decision.rules().ancestry(rule);
-            levels.iter().any(|level| {
-                !matches!(level.selector, Selector::Exact(_)) && !level.share_threshold
-            })
-        }),
+            .any(|(key, _)| settings.is_client_key(key))
+    };
+    if call.descriptors.iter().any(has_client_key) {
+        return has_client_key(descriptor);
     }
+    decision.rule(matched).is_some_and(|rule| {
+        let levels = decision.rules().ancestry(rule);
+        levels
+            .iter()
+            .any(|level| !matches!(level.selector, Selector::Exact(_)) && !level.share_threshold)
+    })
 }
 
 /// The logs by which a descriptor can be found, each with the client that it is of.

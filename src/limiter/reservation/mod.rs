@@ -27,7 +27,7 @@ use crate::store::{
 use crate::telemetry::Metrics;
 
 /// How many settles may wait for the store to come back.
-const MAX_RETRIES: usize = 20_000;
+const MAX_WAITING_SETTLES: usize = 20_000;
 /// A swap is tried this often, if others keep changing the same reservation.
 const MAX_ATTEMPTS: usize = 20;
 
@@ -52,7 +52,7 @@ impl Reservations {
             store,
             ledgers,
             metrics,
-            retries: Arc::new(Semaphore::new(MAX_RETRIES)),
+            retries: Arc::new(Semaphore::new(MAX_WAITING_SETTLES)),
         })
     }
 

@@ -95,7 +95,7 @@ impl Reservations {
         if !is_away {
             match self.write(Home::Store, reserve, &charges).await {
                 Ok(()) => return Home::Store,
-                Err(failure) => self.report(&failure),
+                Err(failure) => self.note_failure(&failure),
             }
         }
         // Memory does not fail.
@@ -135,7 +135,7 @@ impl Reservations {
     }
 
     /// Counts and logs a failure of the store.
-    pub(super) fn report(&self, failure: &Failure) {
+    pub(super) fn note_failure(&self, failure: &Failure) {
         if let Some(fallback) = self.store.counters.fallback() {
             fallback.report(failure, FailurePolicy::Allow);
         }

@@ -70,7 +70,7 @@ impl Reservations {
             Ok(settled) => return settled,
             Err(failure) => failure,
         };
-        self.report(&failure);
+        self.note_failure(&failure);
         let Ok(permit) = self.retries.clone().try_acquire_owned() else {
             self.give_up(&settlement, GapCause::Overflow);
             return Settled::unanswered();
@@ -101,7 +101,7 @@ impl Reservations {
                 .is_some_and(|known| known.settled_by == settlement.token)
                 && let Some(applied) = settlement.last_try.take()
             {
-                return Ok(self.conclude(settlement, applied, &[]).await);
+                return Ok(self.bill_and_lock(settlement, applied, &[]).await);
             }
             let (state, record) = Record::settled(
                 known.as_ref(),
@@ -120,7 +120,7 @@ impl Reservations {
             match self.swap(home, record.swap(key, stored), checks).await? {
                 Swapped::Conflict(found) => stored = found,
                 Swapped::Done(readings) if let Some(applied) = settlement.last_try.take() => {
-                    return Ok(self.conclude(settlement, applied, &readings).await);
+                    return Ok(self.bill_and_lock(settlement, applied, &readings).await);
                 }
                 Swapped::Done(_) => break,
             }
@@ -129,7 +129,7 @@ impl Reservations {
     }
 
     /// Bills a settle that has taken effect, and starts the lockouts that are due. There are no `readings` if its reply was lost.
-    async fn conclude(
+    async fn bill_and_lock(
         &self,
         settlement: &Settlement,
         applied: Corrections,
@@ -187,14 +187,17 @@ impl Reservations {
         let Settlement {
             settle, asked_at, ..
         } = settlement;
-        for account in settle
+        let accounts = settle
             .limits
             .iter()
-            .filter_map(|limit| limit.account.as_ref())
-            .filter(|_| settle.cost.is_some())
-        {
+            .filter_map(|limit| limit.account.as_ref());
+        // A settle that met no rule may be of any ledger.
+        let ledgers = accounts
+            .map(|account| Some(account.ledger))
+            .chain(settle.limits.is_empty().then_some(None));
+        for ledger in ledgers.filter(|_| settle.cost.is_some()) {
             self.ledgers.note_gap(
-                Some(account.ledger),
+                ledger,
                 Gap {
                     from: asked_at.saturating_sub(settle.timeout),
                     to: *asked_at,

@@ -12,7 +12,7 @@ use crate::ranking::Ranking;
 /// Beyond this many rules, the quietest is forgotten.
 const MAX_RULES: usize = 256;
 const MAX_CLIENTS_A_RULE: usize = 128;
-pub const MAX_SAMPLE_BYTES: usize = 512;
+pub const MAX_CLIENT_BYTES: usize = 512;
 
 /// A rule's domain and path.
 type RuleName = (String, String);

@@ -119,7 +119,7 @@ impl Samples {
         let Some(of_all) = self.call_sampler.weight(now) else {
             return;
         };
-        let sample = self.sample(domain, &descriptor(), heaviest::MAX_SAMPLE_BYTES);
+        let sample = self.sample(domain, &descriptor(), heaviest::MAX_CLIENT_BYTES);
         let rule = (String::from_utf8_lossy(domain).into(), rule());
         self.heaviest
             .lock()

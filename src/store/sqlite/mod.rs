@@ -30,7 +30,7 @@ use crate::time::{Micros, SECOND};
 
 const SAVE_INTERVAL: Duration = Duration::from_millis(400);
 /// The counts of windows of this length or more are saved.
-const LONG_WINDOW: Micros = 3600 * SECOND;
+const SHORTEST_SAVED_WINDOW: Micros = 3600 * SECOND;
 /// The table that has each saved counter under its key.
 const COUNTERS: &str = "counters";
 /// Each save also looks at this many saved counters, and at as many as it wrote, for those that memory has dropped.
@@ -150,7 +150,8 @@ impl DataFile {
             let has_changed =
                 reading.after != reading.before || !matches!(check.action, Action::Take(_));
             if has_changed
-                && (check.limit.window >= LONG_WINDOW || check.retention != Retention::Ordinary)
+                && (check.limit.window >= SHORTEST_SAVED_WINDOW
+                    || check.retention != Retention::Ordinary)
             {
                 self.changed.insert(check.key, Some(check.limit.algorithm));
             }

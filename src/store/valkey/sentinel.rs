@@ -4,7 +4,6 @@
 //! more before the sentinels name the new one. They do announce their choice before they promote it. So
 //! that replica is watched, and calls move to it the moment that it becomes a primary.
 
-use std::sync::Weak;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
@@ -12,7 +11,6 @@ use tokio::time::{sleep, timeout};
 use super::PATIENCE;
 use super::address::Endpoint;
 use super::connection::{CommandError, Dialer, ServerRole};
-use super::topology::Topology;
 
 /// The leading sentinel has chosen a replica to promote.
 const SELECTED: &str = "+selected-slave";
@@ -31,7 +29,8 @@ pub struct SentinelEvents {
     pub name: String,
     pub sentinel_dialer: Dialer,
     pub data_dialer: Dialer,
-    pub topology: Weak<Topology>,
+    /// Called after each event, with the promotion if the event was one.
+    pub on_event: Box<dyn Fn(Option<Promotion>) + Send + Sync>,
 }
 
 /// A replica that is about to replace its primary.
@@ -72,16 +71,14 @@ impl SentinelEvents {
             } else {
                 None
             };
+            let mut confirmed = None;
             if let Some(promotion) = promotion
                 && let Ok(Ok(())) =
                     timeout(PROMOTION_TIMEOUT, self.wait_until_primary(&promotion.new)).await
-                && let Some(topology) = self.topology.upgrade()
             {
-                topology.promote(promotion);
+                confirmed = Some(promotion);
             }
-            if let Some(topology) = self.topology.upgrade() {
-                topology.refresh();
-            }
+            (self.on_event)(confirmed);
         }
     }
 

@@ -121,7 +121,7 @@ impl Topology {
     }
 
     /// Moves every call to a promoted replica, before the sentinels name it.
-    pub fn promote(&self, promotion: Promotion) {
+    fn promote(&self, promotion: Promotion) {
         let ranges = all_slots(promotion.new.clone());
         *self.promotion.lock() = Some((promotion, Instant::now()));
         self.install(ranges, &[]);
@@ -287,12 +287,22 @@ async fn follow(topology: Weak<Topology>, context: Arc<Context>, mut discovery: 
     let mut sentinel_tasks = JoinSet::new();
     if let Layout::Sentinel { sentinels, name } = &context.settings.address.layout {
         for sentinel in sentinels {
+            let topology = topology.clone();
+            let on_event = move |promotion| {
+                let Some(topology) = topology.upgrade() else {
+                    return;
+                };
+                if let Some(promotion) = promotion {
+                    topology.promote(promotion);
+                }
+                topology.refresh();
+            };
             let events = SentinelEvents {
                 sentinel: sentinel.clone(),
                 name: name.clone(),
                 sentinel_dialer: Dialer::for_discovery(&context.settings),
                 data_dialer: context.dialer.clone(),
-                topology: topology.clone(),
+                on_event: Box::new(on_event),
             };
             sentinel_tasks.spawn(events.follow());
         }

@@ -196,6 +196,20 @@ fn rules_that_envoys_precedence_hides_are_not_reached() {
         &host(per_route(json!({"rate_limits": [plan]}))),
         &["warning*`remote_address=10.0.0.0/8`"],
     );
+    let disabled = json!({"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "disabled": true});
+    let off = json!({"route": {"rate_limits": [{"actions": [header("other")]}]}, "typed_per_filter_config": {"limit": disabled}});
+    assert_finds(
+        &manager(
+            "shop",
+            json!({"rate_limits": fitting(), "routes": [off, {"route": {}}]}),
+        ),
+        &[],
+    );
+    let optional = json!({"request_headers": {"header_name": "y", "descriptor_key": "user", "skip_if_absent": true}});
+    assert_finds(
+        &with(json!({"actions": [header("plan"), optional]})),
+        &["warning*becomes `plan=<any>`"],
+    );
     assert_finds(
         &with(json!({"stage": 1, "actions": [header("other")]})),
         &["warning*stage 1"],

@@ -91,24 +91,27 @@ async fn top_lists_heavy_clients_whether_or_not_they_are_refused() {
 #[tokio::test]
 async fn why_lists_a_clients_refusals_by_a_shared_limit() {
     let server = server().await;
-    assert_eq!(
-        server
-            .client()
-            .await
-            .admitted(8, "shop", &["tenant=acme", "site=eu"])
-            .await,
-        3
-    );
-    eventually("the refusals", async || {
-        let refusals =
-            report(&server.run("why shop tenant=acme --json", 0).await)["refusals"].take();
-        json!([
-            refusals[0]["client"],
-            refusals[0]["limit"],
-            refusals[0]["count"]
-        ]) == json!(["site=eu", "shared", 5])
-    })
-    .await;
+    // Only the first has one of the `client_keys`.
+    for (client, site) in [("tenant=acme", "site=eu"), ("user=ada", "site=us")] {
+        assert_eq!(
+            server
+                .client()
+                .await
+                .admitted(8, "shop", &[client, site])
+                .await,
+            3
+        );
+        eventually("the refusals", async || {
+            let output = server.run(&format!("why shop {client} --json"), 0).await;
+            let refusals = report(&output)["refusals"].take();
+            json!([
+                refusals[0]["client"],
+                refusals[0]["limit"],
+                refusals[0]["count"]
+            ]) == json!([site, "shared", 5])
+        })
+        .await;
+    }
 }
 
 #[tokio::test]

@@ -1,12 +1,14 @@
 //! Finds the rate limit filters and the routes in Envoy's configuration, a config dump, or Istio's EnvoyFilters.
 
-use super::proto::{Node, children, field, list, text, unpack};
+use super::proto::{Node, children, field, is_true, list, text, unpack};
 
 /// An HTTP filter that calls a rate limit service.
 #[derive(Clone, Copy)]
 pub struct Filter<'a> {
     pub name: &'a str,
     pub config: Node<'a>,
+    /// It runs only on the routes that have a configuration for it.
+    pub is_disabled: bool,
 }
 
 /// A route, and what it lies in. A patch of Istio's has only some of these.
@@ -34,10 +36,13 @@ pub struct Config<'a> {
     pub routes: Vec<Route<'a>>,
     /// Envoy's local rate limit filter is there too, and reads the routes' actions as well.
     pub has_local_filter: bool,
+    pub is_dump: bool,
 }
 
 impl<'a> Config<'a> {
     pub fn read(&mut self, node: Node<'a>) {
+        // A config dump has each static listener and route table in several places.
+        self.is_dump |= text(node, "@type").is_some_and(|kind| kind.ends_with("ConfigDump"));
         if field(node, "http_filters").is_some() {
             self.managers.push(Manager {
                 filters: list(node, "http_filters")
@@ -156,7 +161,11 @@ fn http_filter(filter: Node<'_>) -> Option<Filter<'_>> {
         }
         _ => return None,
     };
-    Some(Filter { name, config })
+    Some(Filter {
+        name,
+        config,
+        is_disabled: is_true(filter, "disabled"),
+    })
 }
 
 fn is_local_filter(filter: Node<'_>) -> bool {

@@ -81,6 +81,12 @@ pub fn check(
     };
     let sending = Sending::of(&config, &mut report);
     let reached = compare(&sending, rules, &mut report);
+    if config.is_dump {
+        let mut said = BTreeSet::new();
+        report
+            .found
+            .retain(|(_, message, _)| said.insert(message.clone()));
+    }
     let before = findings.len();
     findings.extend(report.findings());
     findings.extend(unreached(&sending, rules, &reached));
@@ -182,6 +188,26 @@ fn compare(sending: &Sending<'_>, rules: &RuleSet, report: &mut Report<'_>) -> B
                     domain.name
                 )
                 .trim_end(),
+            );
+        }
+        let required: Vec<_> = entries
+            .iter()
+            .filter(|entry| !entry.is_optional || entry.key.is_none())
+            .cloned()
+            .collect();
+        if !ends.is_empty()
+            && !required.is_empty()
+            && !sent.has_override
+            && domains
+                .iter()
+                .all(|domain| Reach::of(rules, domain, &required).ends.is_empty())
+        {
+            add(
+                Severity::Warning,
+                &format!(
+                    "becomes `{}` if a request lacks what is optional, and then matches no rule",
+                    shown(&required)
+                ),
             );
         }
         let limits_in_flight = !ends.is_empty()

@@ -106,16 +106,22 @@ impl<'a> Sending<'a> {
         let per_route = [route.route, route.host, route.table]
             .into_iter()
             .flatten()
-            .find_map(|level| {
-                let (_, config) =
-                    unpack(field(level, "typed_per_filter_config")?.get(filter.name)?)?;
-                Some(config)
-            });
+            .find_map(|level| field(level, "typed_per_filter_config")?.get(filter.name));
+        let is_disabled =
+            per_route.map_or(filter.is_disabled, |config| is_true(config, "disabled"));
+        let per_route = per_route.and_then(unpack).map(|(_, config)| config);
         let domain = self.domain_of(
             per_route
                 .filter(|config| text(config, "domain").is_some())
                 .unwrap_or(filter.config),
         );
+        if is_disabled {
+            return Choice {
+                domain,
+                items: Vec::new(),
+                are_of_route: false,
+            };
+        }
         for config in per_route.into_iter().chain([filter.config]) {
             if let items @ [_, ..] = list(config, "rate_limits") {
                 return Choice {

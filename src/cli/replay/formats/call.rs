@@ -8,8 +8,9 @@ use serde_json::Value;
 use super::{LoggedDescriptor, Record, json};
 use crate::cli::replay::fields::NamedFields;
 use crate::cli::simulation;
-use crate::limiter::{Cost, Invalid, Override};
-use crate::rules::{Unit, parse_descriptor};
+use crate::limiter::Cost;
+use crate::rules::parse_descriptor;
+use crate::server::limit_override;
 use crate::time::{Micros, SECOND};
 use crate::wire::headgate::v1 as wire;
 
@@ -76,17 +77,6 @@ fn descriptor(given: &Value, call_cost: u32) -> anyhow::Result<LoggedDescriptor>
     Ok(LoggedDescriptor {
         entries: entries.map(|entry| (entry.key, entry.value)).collect(),
         cost,
-        limit: given.limit.map(limit_override).transpose()?,
-    })
-}
-
-fn limit_override(given: wire::LimitOverride) -> Result<Override, Invalid> {
-    let unit = Unit::ALL
-        .into_iter()
-        .find(|unit| unit.name().eq_ignore_ascii_case(&given.unit));
-    Ok(Override {
-        requests_per_unit: given.requests_per_unit,
-        unit: unit.ok_or(Invalid::OverrideUnit)?,
-        unit_multiplier: given.unit_multiplier,
+        limit: given.limit.as_ref().map(limit_override).transpose()?,
     })
 }

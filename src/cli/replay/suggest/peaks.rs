@@ -5,7 +5,7 @@
 use ahash::AHashMap;
 
 use crate::algorithm::MAX_AMOUNT;
-use crate::cli::replay::report::MAX_RANKED_CLIENTS;
+use crate::cli::replay::ranked::MAX_RANKED_CLIENTS;
 use crate::cli::replay::trial::Entries;
 use crate::ranking::Ranking;
 use crate::rules::Unit;

@@ -73,6 +73,8 @@ local function open_period(periods, new, placement, first_at)
   return index
 end
 
+local MAX_SUM = 4503599627370496
+
 -- Returns the sum of two periods, the old one's stamp, whether the new one is later, and the credit that it spent.
 local function add(old, new, placement, first_at)
   local start, ends, stamp, reset_at, size, used, credit, overage, counted, carried, first_count, announced =
@@ -82,11 +84,11 @@ local function add(old, new, placement, first_at)
   local is_later = new_stamp >= stamp
   if is_later and placement ~= ONLY_TERMS then ends = new_end end
   if new_reset > reset_at then reset_at, counted = new_reset, 0 end
-  if first_at >= reset_at then counted = counted + more_counted end
+  if first_at >= reset_at then counted = math.min(counted + more_counted, MAX_SUM) end
   local plan = sub(is_later and new or old, PERIOD_BYTES + 1)
   local sum = pack(PERIOD, start, ends, math.max(stamp, new_stamp), reset_at, is_later and new_size or size,
-    used + more_used, credit + more_credit, overage + more_overage, counted, math.max(carried, new_carried),
-    math.min(first_count, new_first_count), math.max(announced, new_announced), #plan)
+    math.min(used + more_used, MAX_SUM), credit + more_credit, math.min(overage + more_overage, MAX_SUM), counted,
+    math.max(carried, new_carried), math.min(first_count, new_first_count), math.max(announced, new_announced), #plan)
   return sum .. plan, stamp, is_later, more_credit
 end
 

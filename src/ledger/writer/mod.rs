@@ -1,8 +1,9 @@
 //! One turn of writing: the sums go to their partitions, and then the replica reports how far it has come.
 
+mod reporting;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -10,7 +11,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 
 use super::balancing::Balancing;
-use super::fleet::{Fleet, LONG_SILENCE, RESTORED, Report, SILENCE};
+use super::fleet::{Fleet, LONG_SILENCE, Report, SILENCE};
 use super::late::LateHits;
 use super::mending::Mending;
 use super::partition::{KEPT_FOR, Partition, Progress};
@@ -29,7 +30,6 @@ const MAX_CHECKS_A_TURN: usize = 256;
 /// How often the marks of busy ledgers are written.
 pub const MARK_INTERVAL: Micros = 5 * SECOND;
 const BOOKS_PER_STEP: usize = 200;
-pub const WENT_BACK: &[u8] = b"went back";
 
 pub struct Writer {
     /// This replica's name in the fleet.
@@ -53,7 +53,7 @@ pub struct Writer {
 
 struct OpenLedger {
     book: Arc<Book>,
-    /// Where the book stands with the store's copy. Nothing is written until it has been compared with that once.
+    /// The book has been compared with the store's copy. Nothing is written before that.
     is_registered: bool,
     has_news: bool,
     is_being_carried_over: bool,
@@ -131,9 +131,9 @@ impl Writer {
         let mut written = self.write_partitions(ledgers, now).await;
         // This is done before the replica reports, so that a row is not final without it.
         if !self.late.is_empty() {
-            let late = std::mem::take(&mut self.late);
-            let divisions: Vec<_> = late.iter().map(|late| late.divide(ledgers)).collect();
-            for (late, entry) in late.iter().zip(join_all(divisions).await) {
+            let divisions: Vec<_> = self.late.iter().map(|late| late.divide(ledgers)).collect();
+            let entries = join_all(divisions).await;
+            for (late, entry) in std::mem::take(&mut self.late).iter().zip(entries) {
                 self.push(late.ledger, entry);
             }
             written = written.and(self.write_partitions(ledgers, now).await);
@@ -164,9 +164,12 @@ impl Writer {
         if self.ledgers.is_empty() {
             return Ok(());
         }
+        // A ledger that was not registered until now has yet to be written.
+        self.take_turn(ledgers).await?;
         self.marked_at = 0;
         self.exchange_books(ledgers, ledgers.store.now()).await?;
-        if self.ledgers.values().any(|ledger| !ledger.is_registered) {
+        if self.ledgers.values().any(|ledger| !ledger.is_registered) || ledgers.pending.bytes() > 0
+        {
             return Err(Cause::Rejected.because("a ledger could not be registered"));
         }
         self.report(ledgers, ledgers.store.now(), true).await
@@ -470,14 +473,6 @@ impl Writer {
         }
     }
 
-    fn note_went_back(&mut self, ledgers: &Ledgers) {
-        let at = ledgers.store.now();
-        ledgers.went_back_at.fetch_max(at, Relaxed);
-        self.reports.retain(|(name, _)| name != WENT_BACK);
-        self.reports
-            .push((WENT_BACK.into(), Some(Report::WentBack { at })));
-    }
-
     /// Drops the batches that are too old, and then the oldest until the rest fit in memory.
     fn forget_old_batches(&mut self, now: Micros) {
         let mut before = now.saturating_sub(KEPT_FOR);
@@ -496,75 +491,5 @@ impl Writer {
             }
             before = oldest + (now - oldest) / 8 + 1;
         }
-    }
-
-    /// Reads what the fleet has said, and says that the store has this replica's usage up to `through`.
-    async fn report(
-        &mut self,
-        ledgers: &Ledgers,
-        through: Micros,
-        has_signed_off: bool,
-    ) -> Result<(), Failure> {
-        let mut stored = Fleet::read(&ledgers.store).await?;
-        if stored.time_of(RESTORED) > self.fleet.time_of(RESTORED) {
-            for (partition, _) in self
-                .ledgers
-                .values_mut()
-                .flat_map(|ledger| ledger.partitions.values_mut())
-            {
-                partition.forget_before(stored.time_of(RESTORED));
-            }
-            // The books now mark partitions that only the restore has written, whose loss must be noticed too.
-            for ledger in self.ledgers.values_mut() {
-                ledger.is_registered = false;
-            }
-        }
-        let has_lost_reports = stored.time_of(&self.name) < self.through;
-        if has_lost_reports && stored.time_of(RESTORED) <= self.fleet.time_of(RESTORED) {
-            self.reports.splice(..0, self.fleet.missing_from(&stored));
-            self.ledgers
-                .values_mut()
-                .for_each(|ledger| ledger.is_registered = false);
-            self.note_went_back(ledgers);
-        }
-        ledgers
-            .went_back_at
-            .fetch_max(stored.time_of(WENT_BACK), Relaxed);
-        for (ledger, gap) in std::mem::take(&mut *ledgers.gaps.lock()) {
-            let ledger = ledger.map(|id| {
-                self.ledgers
-                    .get(&id)
-                    .map_or(id, |ledger| ledger.book.storage_id())
-            });
-            self.reports.push(stored.with_gap(ledger, gap));
-        }
-        let mut changes = self.reports.clone();
-        changes.extend(stored.withdraw_silence(&self.name));
-        changes.extend(stored.tidying(through));
-        if !ledgers.store.is_shared() {
-            let killed = stored.end_earlier_runs(&self.name, self.started);
-            // The saved counters of a run that was killed can be behind its ledgers.
-            if !killed.is_empty() {
-                ledgers.count_gap(GapCause::ReplicaLost);
-                self.note_went_back(ledgers);
-                changes.extend(self.reports.clone());
-            }
-            changes.extend(killed);
-        }
-        changes.push((
-            self.name.clone(),
-            Some(Report::Replica {
-                started: self.started,
-                through,
-                has_signed_off,
-            }),
-        ));
-        stored.write(&ledgers.store, changes).await?;
-        self.reports.clear();
-        for cause in self.watch.look(&stored, through) {
-            ledgers.count_gap(cause);
-        }
-        (self.fleet, self.through, self.last_report) = (stored, through, Some(Instant::now()));
-        Ok(())
     }
 }
