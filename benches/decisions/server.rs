@@ -170,6 +170,16 @@ impl Server {
         })
     }
 
+    /// Waits until the server has written what its calls left, since that would slow the next server on its core.
+    pub fn wait_until_quiet(&self) -> Result<()> {
+        const SPAN: Duration = Duration::from_millis(500);
+        wait_until("the server to go quiet", Duration::ZERO, || {
+            let before = self.process.cpu_seconds()?;
+            thread::sleep(SPAN);
+            Ok(self.process.cpu_seconds()? - before < SPAN.as_secs_f64() / 20.0)
+        })
+    }
+
     /// Returns the CPU time so far of the server, and then of all its primaries together.
     pub fn cpu_seconds(&self) -> Result<[f64; 2]> {
         let valkey = self

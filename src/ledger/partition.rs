@@ -15,7 +15,7 @@ pub const KEPT_FOR: Micros = 600 * SECOND;
 const MAX_ENTRIES: usize = 128;
 
 /// An entry, and the calls that it sums. One that replicas make for each other has none.
-pub type Item = (Entry, Option<Sum>);
+pub type Item = (Entry, Option<Box<Sum>>);
 
 pub struct Partition {
     /// The name under which the store knows this replica's numbers.

@@ -103,7 +103,8 @@ pub struct Sum {
 }
 
 pub struct Pending {
-    sums: DashMap<SumKey, Sum, ahash::RandomState>,
+    /// A sum is large, and is moved several times on its way to the store, so it is boxed.
+    sums: DashMap<SumKey, Box<Sum>, ahash::RandomState>,
     /// The bytes of these sums, and of those that the writer has taken and the store has not yet confirmed.
     bytes: AtomicUsize,
     max_bytes: usize,
@@ -144,7 +145,7 @@ impl Pending {
             }
             dashmap::Entry::Vacant(place) => {
                 self.bytes.fetch_add(sum.bytes(), Relaxed);
-                place.insert(sum);
+                place.insert(Box::new(sum));
             }
         }
         true
@@ -156,7 +157,8 @@ impl Pending {
     }
 
     /// Removes the sums of the ledgers that are `wanted`. Each must be given to [`Pending::release`] in the end.
-    pub fn take(&self, wanted: impl Fn(LedgerId) -> bool) -> Vec<Sum> {
+    #[expect(clippy::vec_box, reason = "the boxes go on to the partitions")]
+    pub fn take(&self, wanted: impl Fn(LedgerId) -> bool) -> Vec<Box<Sum>> {
         let keys: Vec<_> = self
             .sums
             .iter()
@@ -212,7 +214,6 @@ impl Sum {
             has_exact_end: usage.end.is_some(),
             is_only_terms: note == Note::Terms,
             was_running: usage.counter.is_some_and(|counter| counter.count > 0),
-
             counter: usage.counter.map(after),
             late_hits: if usage.is_late { usage.hits } else { 0 },
             is_in_doubt: note == Note::Usage && usage.counter.is_none(),

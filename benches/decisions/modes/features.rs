@@ -134,14 +134,17 @@ fn compare(
     mut targets: [(Server, Load); 2],
     pace: Pace,
 ) -> Result<()> {
-    for (_, load) in &mut targets {
+    for (server, load) in &mut targets {
         load.visit_every_key(bench.duration)?;
         bench.warm_up(load)?;
+        server.wait_until_quiet()?;
     }
     let targets = targets.map(RefCell::new);
     let results = bench.alternate(&targets, |target| {
         let (server, load) = &mut *target.borrow_mut();
-        bench.measure(server, load, pace)
+        let measured = bench.measure(server, load, pace)?;
+        server.wait_until_quiet()?;
+        Ok(measured)
     })?;
     let (base, own) = (&results[0], &results[1]);
     table.row(&[names[0]], &[costs(base), vec![f64::NAN; 3]].concat())?;

@@ -68,7 +68,7 @@ pub enum Mode {
     Outage,
     /// What clients' records cost a decision and a replica, and how fast changes spread
     Records,
-    /// What the ledger costs a decision, and what listing it does to other calls
+    /// What listing the ledger does to other calls
     Ledger,
     /// A reserve and its settle against plain decisions
     Reservations,

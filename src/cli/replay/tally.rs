@@ -21,7 +21,6 @@ pub struct Tally {
     totals: Totals,
     /// The times of the first call and of the latest.
     span: Option<(Micros, Micros)>,
-
     rules: AHashMap<RuleId, RuleTally>,
     /// The limits that lines set for descriptors without a rule of their own, by domain.
     overrides: BTreeMap<String, RuleTally>,

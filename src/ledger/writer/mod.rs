@@ -74,7 +74,7 @@ impl OpenLedger {
         }
     }
 
-    fn push(&mut self, entry: Entry, sum: Option<Sum>) {
+    fn push(&mut self, entry: Entry, sum: Option<Box<Sum>>) {
         let place = self.partitions.entry(Book::partition_of(&entry.id));
         place
             .or_insert_with(|| (Partition::new(), Progress::default()))

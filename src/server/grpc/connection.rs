@@ -9,16 +9,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{sleep, timeout};
 
-use super::unary::{self, Head, Request, Respond};
+use super::unary::{self, Request, Respond};
 use super::{Method, Service};
 use crate::server::access::Peer;
 use crate::server::body::READ_TIMEOUT;
 use crate::server::connections::Link;
-use crate::server::http2::{Admission, Repeats, Turns};
+use crate::server::http2::{Admission, Turns};
 use crate::workers::Workers;
 
 const MAX_STREAMS: u32 = 4096;
@@ -33,17 +32,11 @@ const BYTES_PER_STREAM: usize = 576;
 const USUAL_STREAMS: usize = 16;
 /// The read buffers of a connection grow by about this much once it has sent enough to fill a read.
 const FULL_READ_BUFFERS: usize = 20 << 10;
-/// A connection keeps no head with more headers than this, so that an idle one stays small.
-const MAX_KEPT_HEADERS: usize = 16;
-
 struct Connection<'a, S> {
     service: &'a Service,
     link: Arc<Link>,
     peer: Peer,
     turns: Arc<Turns>,
-    repeats: Arc<Mutex<Repeats>>,
-    /// The head of each call whose headers were replaced by a stand-in.
-    repeated_head: Option<Head>,
     most_streams: usize,
     h2: h2::server::Connection<Admission<S>, Bytes>,
 }
@@ -55,15 +48,8 @@ pub async fn serve(
     peer: Peer,
 ) -> anyhow::Result<()> {
     let turns = Arc::<Turns>::default();
-    let repeats = Arc::<Mutex<Repeats>>::default();
     let shed_calls = service.app.metrics.turned_away_for_overload.clone();
-    let stream = Admission::new(
-        stream,
-        link.clone(),
-        turns.clone(),
-        repeats.clone(),
-        shed_calls,
-    );
+    let stream = Admission::new(stream, link.clone(), turns.clone(), shed_calls);
     let handshake = h2::server::Builder::new()
         .max_concurrent_streams(MAX_STREAMS)
         .initial_window_size(WINDOW)
@@ -78,8 +64,6 @@ pub async fn serve(
         link,
         peer,
         turns,
-        repeats,
-        repeated_head: None,
         most_streams: 0,
         h2,
     };
@@ -161,12 +145,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
     }
 
     fn dispatch(&mut self, (request, mut respond): (Request, Respond)) {
-        let stream = respond.stream_id().as_u32();
-        if let Some(head) = &self.repeated_head
-            && self.repeats.lock().was_replaced(stream)
-        {
-            return self.start(head, request.into_body(), respond);
-        }
         if let Some(status) = http_error(&request) {
             let mut response = http::Response::new(());
             *response.status_mut() = status;
@@ -174,26 +152,24 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
             let _ = respond.send_response(response, true);
             return;
         }
+        let timeout = unary::timeout(request.headers());
+        self.turns.note_call(timeout);
         let Some(method) = Method::from_path(request.uri().path()) else {
-            self.turns.note_call(unary::timeout(request.headers()));
             let stop = self.service.app.stop.clone();
             return self
                 .service
                 .standard
                 .start(&self.link, (request, respond), stop);
         };
-        let (parts, body) = request.into_parts();
-        let head = Head::new(method, parts.headers);
-        self.start(&head, body, respond);
-        if head.headers.len() <= MAX_KEPT_HEADERS && self.repeats.lock().offer(stream) {
-            self.repeated_head = Some(head);
-        }
-    }
-
-    fn start(&self, head: &Head, body: h2::RecvStream, respond: Respond) {
-        self.turns.note_call(head.timeout);
         let app = self.service.app.clone();
-        unary::start(app, &self.link, &self.peer, head, body, respond);
+        unary::start(
+            app,
+            &self.link,
+            &self.peer,
+            method,
+            timeout,
+            (request, respond),
+        );
     }
 }
 

@@ -1,4 +1,4 @@
-//! One call of a method that decides. These are framed here, because tonic's layers cost more than a decision.
+//! One call of `ShouldRateLimit` or of `headgate.v1`. These are framed here, because tonic's layers cost more than a decision.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -30,33 +30,12 @@ const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
-/// A request's path and headers.
-pub struct Head {
-    method: Method,
-    pub headers: HeaderMap,
-    pub timeout: Option<Duration>,
-    is_gzip: bool,
-}
-
 /// What a call keeps of its head.
 #[derive(Clone, Copy)]
 struct Asked {
     method: Method,
     deadline: Option<Instant>,
     is_gzip: bool,
-}
-
-impl Head {
-    pub fn new(method: Method, headers: HeaderMap) -> Self {
-        Self {
-            method,
-            timeout: timeout(&headers),
-            is_gzip: headers
-                .get(GRPC_ENCODING)
-                .is_some_and(|encoding| encoding == "gzip"),
-            headers,
-        }
-    }
 }
 
 pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
@@ -68,18 +47,20 @@ pub fn start(
     app: Arc<App>,
     link: &Arc<Link>,
     peer: &Peer,
-    head: &Head,
-    body: h2::RecvStream,
-    mut respond: Respond,
+    method: Method,
+    timeout: Option<Duration>,
+    (request, mut respond): (Request, Respond),
 ) {
-    let (start, method) = (Instant::now(), head.method);
+    let (start, (head, body)) = (Instant::now(), request.into_parts());
     let asked = Asked {
         method,
         // The last quarter of the caller's time is for the answer to travel.
-        deadline: head
-            .timeout
+        deadline: timeout
             .map(|timeout| start + (timeout - timeout / 4).saturating_sub(link.queue_delay())),
-        is_gzip: head.is_gzip,
+        is_gzip: head
+            .headers
+            .get(GRPC_ENCODING)
+            .is_some_and(|encoding| encoding == "gzip"),
     };
     let admitted = app
         .access

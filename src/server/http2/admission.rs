@@ -7,15 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::Repeats;
 use super::scanner::{Scanned, Scanner};
 use crate::server::connections::Link;
 
-/// After this many bytes, other connections and the store get their turn. Repeated headers do not count, so a token in
-/// each call does not shorten the turn.
+/// After this many bytes, other connections and the store get their turn.
 const BYTES_PER_TURN: usize = 3 << 10;
 const BYTES_PER_READ: usize = 4 << 10;
 /// The most bytes that a turn may read, including those of shed calls, which cost little to skip.
@@ -105,14 +102,13 @@ impl<IO> Admission<IO> {
         io: IO,
         link: Arc<Link>,
         turns: Arc<Turns>,
-        repeats: Arc<Mutex<Repeats>>,
         shed_calls: prometheus::IntCounter,
     ) -> Self {
         Self {
             io,
             link,
             turns,
-            scanner: Scanner::new(repeats),
+            scanner: Scanner::new(),
             scanned: Scanned::default(),
             taken: 0,
             is_replying: false,
@@ -157,7 +153,6 @@ impl<IO: AsyncRead + Unpin> AsyncRead for Admission<IO> {
             }
 
             this.scanned.passed.clear();
-            this.scanned.stand_in_bytes = 0;
             this.taken = 0;
             let is_late = this.turns.is_late(this.link.queue_delay());
             this.scanner
@@ -169,7 +164,7 @@ impl<IO: AsyncRead + Unpin> AsyncRead for Admission<IO> {
             if this.scanned.is_past_a_head {
                 this.link.expect_head();
             }
-            this.passed_in_turn += this.scanned.passed.len() - this.scanned.stand_in_bytes;
+            this.passed_in_turn += this.scanned.passed.len();
             this.read_in_turn += chunk.filled().len();
             if this.read_in_turn >= BYTES_PER_READ {
                 this.turns.has_filled_a_read.store(true, Relaxed);

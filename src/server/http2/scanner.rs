@@ -1,17 +1,12 @@
 //! The one pass over a connection's frames. Every frame that goes on keeps its size, and malformed input goes on
 //! unchanged, for `h2` to refuse.
 
-use std::sync::Arc;
-
-use parking_lot::Mutex;
-
 use super::authority;
 use super::frame::{
     CONTINUATION, DATA, END_HEADERS, FRAME_HEADER_LEN, FrameHeader, HEADERS, PREFACE_LEN,
     RST_STREAM, WINDOW_UPDATE,
 };
 use super::header_block::{HeaderBlock, fragments};
-use super::repeats::Repeats;
 use super::shedding::ShedStreams;
 
 /// The error code that gRPC reports as RESOURCE_EXHAUSTED. REFUSED_STREAM would bring an instant retry.
@@ -25,7 +20,6 @@ pub struct Scanner {
     pub(super) held: Vec<u8>,
     /// `h2` has the start of a header block that was too long to hold.
     in_header_block: bool,
-    repeats: Arc<Mutex<Repeats>>,
     pub(super) shed: ShedStreams,
 }
 
@@ -34,8 +28,6 @@ pub struct Scanner {
 pub struct Scanned {
     /// The bytes for `h2`.
     pub passed: Vec<u8>,
-    /// How many of those only fill the place of repeated headers, and so give `h2` no work.
-    pub stand_in_bytes: usize,
     /// Whole frames for the peer.
     pub replies: Vec<u8>,
     pub shed_calls: u64,
@@ -44,13 +36,12 @@ pub struct Scanned {
 }
 
 impl Scanner {
-    pub fn new(repeats: Arc<Mutex<Repeats>>) -> Self {
+    pub fn new() -> Self {
         Self {
             remaining: PREFACE_LEN,
             is_passing: true,
             held: Vec::new(),
             in_header_block: false,
-            repeats,
             shed: ShedStreams::default(),
         }
     }
@@ -108,23 +99,12 @@ impl Scanner {
                             self.shed.note_passed(header.stream);
                             let start = output.passed.len();
                             output.passed.extend_from_slice(&bytes[..length]);
-                            if self
-                                .repeats
-                                .lock()
-                                .replace(header, &mut output.passed[start..])
-                            {
-                                output.stand_in_bytes += header.length;
-                            } else {
-                                authority::rewrite(&mut output.passed[start..], &fragments);
-                            }
+                            authority::rewrite(&mut output.passed[start..], &fragments);
                         }
                         bytes = &bytes[length..];
                         continue;
                     }
-                    HeaderBlock::Unreadable => {
-                        self.shed.note_passed(header.stream);
-                        self.repeats.lock().forget(header.stream);
-                    }
+                    HeaderBlock::Unreadable => self.shed.note_passed(header.stream),
                 }
             }
             self.remaining = FRAME_HEADER_LEN + header.length;

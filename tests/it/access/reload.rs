@@ -50,7 +50,6 @@ async fn a_token_is_rotated_without_a_dropped_call() {
     .await;
 }
 
-/// The server does not decode a call's headers if they repeat those of the call before.
 #[tokio::test]
 async fn callers_that_share_a_connection_are_never_taken_for_each_other() {
     let callers = [("writer", "check"), ("reader", "read")];

@@ -1,4 +1,4 @@
-//! This mode measures what the ledger costs a decision, and what listing it does to memory and to other calls.
+//! This mode measures what listing the ledger does to memory and to other calls.
 
 use std::time::{Duration, Instant};
 
@@ -9,29 +9,15 @@ use super::{KEY, LIMIT_NAME, setup};
 use crate::bench::Bench;
 use crate::load::{Callers, ENVOY_TIMEOUT, Pace};
 use crate::modes::MEBIBYTE;
-use crate::modes::throughput::{COSTS, costs, speed_up};
+
 use crate::report::{Table, show};
 use crate::server::{Server, Setup};
 use crate::store::Store;
 use crate::workload::Workload;
 
-/// A ledger implies `charge: if_allowed`, which has a cost of its own. The second limit shows that cost alone.
-const LIMITS: [(&str, &str); 3] = [
-    ("Plain window", ""),
-    ("`charge: if_allowed`", ", charge: if_allowed"),
-    ("`ledger`", ", ledger: {keep: 3}"),
-];
 const CALLS_A_SECOND: f64 = 2000.0;
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let table = Table::start(
-        "The ledger, flat out",
-        &format!("Store | Limit | {COSTS} | × the plain window | × `charge: if_allowed`"),
-    )?;
-    let mut with_ledger = Vec::new();
-    for store in bench.usual_stores() {
-        with_ledger.push((store, compare(bench, &table, store)?));
-    }
     let table = Table::start(
         &format!(
             "Listing the ledger, beside {} calls a second; times in ms",
@@ -39,41 +25,22 @@ pub fn run(bench: &Bench) -> Result<()> {
         ),
         "Store | During | Rows | Seconds | Most resident MiB | p50 | p99 | Longest | Calls past 20 ms | Failed calls",
     )?;
-    for (store, server) in with_ledger {
+    for store in bench.usual_stores() {
+        // The memory store's ledgers get a tenth of the memory, which by default is too little for a million rows.
+        let setup = Setup {
+            flags: &["--max-memory", "2GiB"],
+            ..setup(bench, store, ", ledger: {keep: 3}")
+        };
+        let (server, _) = start_ready(&setup)?;
         listing(bench, &table, store, &server)?;
     }
     Ok(())
 }
 
-/// Returns the server that has the ledger, so that its rows need not be made again for the listing.
-fn compare(bench: &Bench, table: &Table, store: Store) -> Result<Server> {
-    let start = |fields| {
-        // The memory store's ledgers get a tenth of the memory, which by default is too little for a million rows.
-        let setup = Setup {
-            flags: &["--max-memory", "2GiB"],
-            ..setup(bench, store, fields)
-        };
-        let (server, mut load) = start_ready(&setup)?;
-        bench.warm_up(&mut load)?;
-        anyhow::Ok((server, load))
-    };
-    let mut targets = [
-        start(LIMITS[0].1)?,
-        start(LIMITS[1].1)?,
-        start(LIMITS[2].1)?,
-    ];
-    let results = bench.compare_running(&mut targets, Pace::FlatOut)?;
-    for ((name, _), rounds) in LIMITS.iter().zip(&results) {
-        let ratios = vec![speed_up(rounds, &results[0]), speed_up(rounds, &results[1])];
-        table.row(&[store.name(), name], &[costs(rounds), ratios].concat())?;
-    }
-    let [_, _, (with_ledger, _)] = targets;
-    Ok(with_ledger)
-}
-
 fn listing(bench: &Bench, table: &Table, store: Store, server: &Server) -> Result<()> {
     let mut everyone = server.connect(&Workload::of(KEY, bench.counters), Callers::BUSY)?;
     let filled = everyone.send(Pace::FlatOut, bench.counters)?;
+    server.wait_until_quiet()?;
 
     // These calls go on through the same clients, so they add no rows.
     let pace = Pace::Steady(CALLS_A_SECOND);

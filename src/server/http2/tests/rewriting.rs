@@ -1,5 +1,3 @@
-use std::sync::Arc;
-
 use fastrand::Rng;
 
 use crate::server::fuzzing;
@@ -11,7 +9,7 @@ use crate::server::http2::scanner::{Scanned, Scanner};
 /// Scans `bytes` in pieces of random size. What is still held at the end follows what was passed.
 fn read_through(mut bytes: &[u8], rng: &mut Rng) -> Vec<u8> {
     let most = rng.choice([1, 7, 100, 4096]).unwrap();
-    let (mut scanner, mut output) = (Scanner::new(Arc::default()), Scanned::default());
+    let (mut scanner, mut output) = (Scanner::new(), Scanned::default());
     while !bytes.is_empty() {
         scanner.scan(
             bytes

@@ -41,7 +41,7 @@ fn call(stream: u32, block: &[u8]) -> Vec<u8> {
 }
 
 fn past_preface() -> Scanner {
-    let mut scanner = Scanner::new(Default::default());
+    let mut scanner = Scanner::new();
     scanner.scan(PREFACE, false, &mut Scanned::default());
     scanner
 }
@@ -241,7 +241,7 @@ impl Conversation {
 
 /// Filters `bytes` in pieces of random size, of which about half are late.
 fn filter_in_pieces(mut bytes: &[u8], random: &mut Rng) -> Scanned {
-    let (mut scanner, mut output) = (Scanner::new(Default::default()), Scanned::default());
+    let (mut scanner, mut output) = (Scanner::new(), Scanned::default());
     let longest = random.choice([3, 50, 4096]).unwrap();
     while !bytes.is_empty() {
         let piece = bytes
