@@ -3,8 +3,9 @@
 -- once, and written once, after all else. counting.rs works out the answers from what was stored before.
 --
 -- Input  each check: its key, its limit, and the checks left in its call (2 bytes each); action (byte); role
---        (2 bytes); hits (double). An undo or an add goes on with the take's time, and a raise with its two figures of credit.
---        A swap comes first in its call. Its hits are when its value expires, and the expected and the new value follow
+--        (2 bytes); hits (double). An undo or an add goes on with the take's time, and a raise with its two figures
+--        of credit. A swap comes first in its call. Its hits are when its value expires, and the expected and the
+--        new value follow
 -- Reply  each key's value as it was; the time (double); each unusable key's position (2 bytes) and why (byte); the
 --        logs' readings; and the store's error, if it was too full to write anything
 

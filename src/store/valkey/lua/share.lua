@@ -1,5 +1,6 @@
 
--- A member's recent use of a pool. Stored: the time up to which it has faded (7 bytes), and the use in parts of a hit (5).
+-- A member's recent use of a pool.
+-- Stored: the time up to which it has faded (7 bytes), and the use in parts of a hit (5).
 -- l.first is the member's weight, l.second how far it may drain the pool, and l.third the pool's refill time.
 do
   local PARTS, MEMORY = 256, 16
