@@ -1,14 +1,15 @@
 //! A rolling upgrade from the last release. `scripts/upgrade-test` builds that, and names it in `OLD_HEADGATE`.
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::support::calls::request;
 use crate::support::cluster::Cluster;
-use crate::support::eventually;
 use crate::support::headgate::{Builder, Headgate};
 use crate::support::load::{Load, Outcome};
 use crate::support::process::Signal;
 use crate::support::valkey::{VALKEY, Valkey};
+use crate::support::{eventually, eventually_some};
 
 const RULES: &str = "
 domain: shop
@@ -86,7 +87,7 @@ async fn roll(url: &str) {
     .await;
 
     // In turn there are two old replicas, one of each, and two new ones. The limits are reached in the middle.
-    let mut allowed = [0; 5];
+    let (mut allowed, mut last_old_call) = ([0; 5], Timestamp::MIN);
     for (stage, calls) in [200, 1000, 200].into_iter().enumerate() {
         if stage > 0 {
             replicas[stage - 1].process.signal(Signal::TERM);
@@ -105,6 +106,20 @@ async fn roll(url: &str) {
             load.count(Outcome::Allowed) + load.count(Outcome::Refused) >= calls
         })
         .await;
+        if stage == 1 {
+            // The old replica goes on after the rows have been carried over.
+            replicas[0].process.logged("carried a ledger over").await;
+            last_old_call = Timestamp::now();
+            let old_load = Load::numbered(&replicas[1..], |_| request("shop", &[CLIENTS[0]])).await;
+            eventually("an old call", async || old_load.count(Outcome::Allowed) > 0).await;
+            allowed[0] += old_load
+                .stop()
+                .await
+                .0
+                .iter()
+                .filter(|&&outcome| outcome == Outcome::Allowed)
+                .count() as u64;
+        }
         for (call, outcome) in load.stop().await.0.into_iter().enumerate() {
             assert_ne!(outcome, Outcome::Failed);
             allowed[call % 5] += u64::from(outcome == Outcome::Allowed);
@@ -120,20 +135,26 @@ async fn roll(url: &str) {
     assert_eq!(records["clients"].as_array().unwrap().len(), 7, "{records}");
     for (value, allowed) in ["paying", "free"].into_iter().zip(allowed) {
         let query = json!({"domain": "shop", "limit": "calls", "entries": [{"key": "tenant", "value": value}]});
-        let ledger = fresh.admin("/v1/ledger", query).await.json();
+        let covers_the_roll = |gap: &Value| {
+            gap["to"].as_str().unwrap().parse::<Timestamp>().unwrap() >= last_old_call
+        };
+        let ledger = eventually_some("a gap up to the last call of an old replica", async || {
+            let ledger = fresh.admin("/v1/ledger", query.clone()).await.json();
+            ledger["gaps"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(covers_the_roll)
+                .then_some(ledger)
+        })
+        .await;
         let billed = ledger["rows"][0]["used"].as_u64().unwrap();
         println!(
             "{value}: {allowed} allowed, {billed} billed, gaps {}",
             ledger["gaps"]
         );
         assert!(
-            billed == allowed
-                || (billed < allowed
-                    && ledger["gaps"]
-                        .as_array()
-                        .unwrap()
-                        .iter()
-                        .any(|gap| gap["cause"] != "began")),
+            billed > 0 && billed <= allowed && ledger["incomplete"] == true,
             "{ledger}"
         );
     }
