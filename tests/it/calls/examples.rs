@@ -177,10 +177,12 @@ async fn the_reservation_is_settled_however_the_handler_ends(
         application.process.log()
     );
 
-    // Headgate goes away between reserving and settling.
+    // Headgate goes away between reserving and settling. It drains, because the reservation can show in `usage` before
+    // the application has its answer, and a kill would lose that answer.
     let held = application.hold("stranded").await;
     wait_for_usage(server, "stranded", 1, 10).await;
-    server.process.kill();
+    server.process.signal(Signal::INT);
+    server.process.exited().await;
     drop(held);
     application.process.logged("not settled").await;
     assert_eq!(application.send("stranded", 1).await.status, 200);
