@@ -106,8 +106,12 @@ fn report(inspection: &Inspection, settings: &valkey::Settings) -> Vec<(&'static
     }
     match inspection.eviction_policy.as_deref() {
         Some("noeviction") => {}
-        Some(_) => changes.push("Set `maxmemory-policy noeviction`. As it is, a full store restarts counters from zero.".into()),
-        None => changes.push("Make sure that the servers have `maxmemory-policy noeviction`.".into()),
+        Some(_) => {
+            changes.push("Set `maxmemory-policy noeviction`. As it is, a full store restarts counters from zero.".into())
+        }
+        None => {
+            changes.push("Make sure that the servers have `maxmemory-policy noeviction`.".into())
+        }
     }
     if !inspection.refused_commands.is_empty() {
         changes.push(format!(

@@ -221,9 +221,8 @@ impl Log {
             "raise --reorder, or sort the log by time"
         };
         let longest = value::show_duration(Duration::from_secs(longest_delay.div_ceil(SECOND)));
-        (late > 0).then(|| {
-            format!("lines that came too late to be put in order: {late}, first line {first_late}. They ran up to {longest} after their time, so peaks and refusals may be overstated: {remedy}")
-        })
+        (late > 0)
+            .then(|| format!("lines that came too late to be put in order: {late}, first line {first_late}. They ran up to {longest} after their time, so peaks and refusals may be overstated: {remedy}"))
     }
 }
 

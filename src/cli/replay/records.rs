@@ -44,7 +44,9 @@ pub fn load(exports: &[Export], trials: &mut [&mut Trial]) -> anyhow::Result<Vec
             let stranded =
                 set(trial, &domain, &clients).with_context(|| format!("cannot use {name}"))?;
             if stranded > 0 && position == 0 {
-                warnings.push(format!("records of {name} that name a key, a plan or a limit which the rules lack: {stranded}. The rules' own sizes apply there"));
+                warnings.push(format!(
+                    "records of {name} that name a key, a plan or a limit which the rules lack: {stranded}. The rules' own sizes apply there"
+                ));
             }
         }
         domains.extend((!clients.is_empty()).then_some(domain));
@@ -58,9 +60,11 @@ pub fn load(exports: &[Export], trials: &mut [&mut Trial]) -> anyhow::Result<Vec
         .filter(|name| !domains.contains(name))
         .collect();
     lacking.sort();
-    warnings.extend(lacking.iter().map(|name| {
-        format!("the domain {name:?} has plans, but no client has one in this replay. Give the output of `headgate client export` with --records")
-    }));
+    warnings.extend(
+        lacking
+            .iter()
+            .map(|name| format!("the domain {name:?} has plans, but no client has one in this replay. Give the output of `headgate client export` with --records")),
+    );
     Ok(warnings)
 }
 

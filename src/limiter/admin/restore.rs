@@ -19,10 +19,15 @@ impl Admin<'_> {
     pub async fn start_restore(&self, first: &BackupEntry) -> Result<Micros, Error> {
         let active = self.limiter.active()?;
         for domain in domains_of(first)? {
-            active.clients_of(domain).await.map_err(|error| match error {
-                Error::BadRequest(_) => Error::BadRequest(format!("the backup has the records of the domain {domain:?}, so the server needs its rules, with `client_keys`")),
-                other => other,
-            })?;
+            active
+                .clients_of(domain)
+                .await
+                .map_err(|error| match error {
+                    Error::BadRequest(_) => Error::BadRequest(format!(
+                        "the backup has the records of the domain {domain:?}, so the server needs its rules, with `client_keys`"
+                    )),
+                    other => other,
+                })?;
         }
         Ok(self.limiter.ledgers.start_generation().await?)
     }

@@ -57,7 +57,10 @@ pub fn expand(domain: &mut DomainSpec, diagnostics: &mut Diagnostics) {
                 "the pool `{name}` has a burst of {}, which is too small to be shared fairly by calls of this cost and priority",
                 pool.burst
             );
-            diagnostics.warn(limit.at.diagnostic(message, format!("give it a `burst` of at least {needed}, and more if many members are busy at once")));
+            diagnostics.warn(limit.at.diagnostic(
+                message,
+                format!("give it a `burst` of at least {needed}, and more if many members are busy at once"),
+            ));
         }
         limit.pool = Some((pool, rank));
         limit.name.get_or_insert(name);

@@ -82,7 +82,10 @@ impl<'a> Unpacker<'a> {
         if self.contents.rules.len() > rules_before {
             for key in others {
                 diagnostics.warn(key.at.diagnostic(
-                    format!("`{}` is not checked, because it does not look like rules", key.text()),
+                    format!(
+                        "`{}` is not checked, because it does not look like rules",
+                        key.text()
+                    ),
                     "a server fails to load a rule folder that holds such a file: correct it, or mount it elsewhere",
                 ));
             }

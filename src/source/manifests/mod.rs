@@ -147,7 +147,10 @@ fn report_helm_values(node: &YamlNode, recogniser: &mut Recogniser, diagnostics:
     let Some(last) = keys.last() else { return };
     let path: Vec<_> = keys.iter().map(|key| key.text()).collect();
     diagnostics.error(last.at.diagnostic(
-        format!("this file looks like Helm values, with rules inside `{}`", path.join(".")),
+        format!(
+            "this file looks like Helm values, with rules inside `{}`",
+            path.join(".")
+        ),
         "render the chart and give its output, as in `helm template CHART --values FILE | headgate check -`",
     ));
 }

@@ -41,16 +41,29 @@ pub fn open(path: &Path) -> anyhow::Result<Connection> {
         });
     created.map_err(|error| anyhow!("cannot write {}: {error}. {ELSEWHERE}", path.display()))?;
     prepare(path).map_err(|error| {
-        let remedy = match error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
-            Some(ErrorCode::DatabaseBusy) => "Another process has it. Give each server its own --data-dir, or share a Valkey with --store",
+        let remedy = match error
+            .downcast_ref()
+            .and_then(rusqlite::Error::sqlite_error_code)
+        {
+            Some(ErrorCode::DatabaseBusy) => {
+                "Another process has it. Give each server its own --data-dir, or share a Valkey with --store"
+            }
             Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => DAMAGED,
             Some(ErrorCode::DiskFull) => "Free some space on its disk",
             Some(_) => ELSEWHERE,
             None => "It was left as it is",
         };
         // SQLite's own errors repeat themselves in their sources.
-let causes: Vec<_> = error.chain().filter(|cause| !cause.is::<rusqlite::ffi::Error>()).map(ToString::to_string).collect();
-anyhow!("cannot use {}: {}. {remedy}", path.display(), causes.join(": "))
+        let causes: Vec<_> = error
+            .chain()
+            .filter(|cause| !cause.is::<rusqlite::ffi::Error>())
+            .map(ToString::to_string)
+            .collect();
+        anyhow!(
+            "cannot use {}: {}. {remedy}",
+            path.display(),
+            causes.join(": ")
+        )
     })
 }
 
@@ -84,7 +97,9 @@ fn prepare(path: &Path) -> anyhow::Result<Connection> {
         PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = 67108864")?;
     let schema = if is_new { SCHEMA } else { "" };
     connection
-        .execute_batch(&format!("BEGIN IMMEDIATE; {schema}; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; COMMIT"))
+        .execute_batch(&format!(
+            "BEGIN IMMEDIATE; {schema}; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; COMMIT"
+        ))
         .context("cannot write to it")?;
     Ok(connection)
 }

@@ -175,7 +175,10 @@ impl Transaction for Database {
     }
 
     fn range(&mut self, table: &str, first: &[u8], count: usize) -> Result<Vec<Field>, Failure> {
-        let mut select = self.connection.prepare_cached("SELECT field, value FROM fields WHERE table_name = ? AND field >= ? ORDER BY field").map_err(failure)?;
+        let mut select = self
+            .connection
+            .prepare_cached("SELECT field, value FROM fields WHERE table_name = ? AND field >= ? ORDER BY field")
+            .map_err(failure)?;
         let fields = select.query_map(params![table, first], |row| {
             Ok((
                 row.get::<_, Vec<u8>>(0)?.into(),

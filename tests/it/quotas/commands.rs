@@ -34,7 +34,11 @@ async fn an_export_and_an_import_restore_every_record() {
         "client set shop tenant=acme --size calls=unlimited --billing-day 31 --note é",
     )
     .await;
-    run(&old, "client set shop tenant=acme --size calls=9 --until 48h --blocked-until 2099-01-01T00:00:00Z").await;
+    run(
+        &old,
+        "client set shop tenant=acme --size calls=9 --until 48h --blocked-until 2099-01-01T00:00:00Z",
+    )
+    .await;
     run(
         &old,
         "client grant shop tenant=acme --limit calls --hits 5 --id o1",

@@ -71,7 +71,14 @@ impl<'a> Sending<'a> {
                     .iter()
                     .any(|filter| stage(filter.config) == stage(item))
                 {
-                    report.add(place_of(item), Severity::Warning, format!("these actions are never sent, because no rate limit filter of their listener has the stage {}", stage(item)));
+                    report.add(
+                        place_of(item),
+                        Severity::Warning,
+                        format!(
+                            "these actions are never sent, because no rate limit filter of their listener has the stage {}",
+                            stage(item)
+                        ),
+                    );
                 }
             }
         }
@@ -167,7 +174,11 @@ impl<'a> Sending<'a> {
             .collect();
         for (&item, entries) in choice.items.iter().zip(&descriptors) {
             if let Some(cost) = field(item, "hits_addend").filter(|_| choice.are_of_route) {
-                report.add(place_of(cost), Severity::Warning, "Envoy ignores `hits_addend` here: move these `rate_limits` into a RateLimitPerRoute".into());
+                report.add(
+                    place_of(cost),
+                    Severity::Warning,
+                    "Envoy ignores `hits_addend` here: move these `rate_limits` into a RateLimitPerRoute".into(),
+                );
             }
             let sent = self
                 .descriptors

@@ -224,7 +224,10 @@ impl Survey {
             ));
         }
         if self.left_out > 0 {
-            warnings.push(format!("descriptors left out: {}. No rule could match them, or their keys are not among the first {MAX_SHAPES} sets", self.left_out));
+            warnings.push(format!(
+                "descriptors left out: {}. No rule could match them, or their keys are not among the first {MAX_SHAPES} sets",
+                self.left_out
+            ));
         }
         warnings
     }
