@@ -12,9 +12,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::scanner::{Scanned, Scanner};
 use crate::server::connections::Link;
 
-/// After this many bytes, which hold about 80 calls, other connections and the store get their turn. Shorter turns
-/// cost more writes.
-const BYTES_PER_TURN: usize = 8 << 10;
+/// After this many bytes, other connections and the store get their turn. Longer turns save a few writes, but under
+/// overload they keep the store's replies waiting until most calls miss their deadlines.
+const BYTES_PER_TURN: usize = 3 << 10;
 const BYTES_PER_READ: usize = 4 << 10;
 /// The most bytes that a turn may read, including those of shed calls, which cost little to skip.
 const MAX_READ_PER_TURN: usize = 32 * BYTES_PER_READ;
