@@ -5,6 +5,7 @@ mod diff;
 mod doctor;
 mod explain;
 mod findings;
+mod input;
 mod remote;
 mod replay;
 mod schema;

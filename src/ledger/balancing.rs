@@ -7,13 +7,13 @@
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use bytes::Bytes;
+
 use futures_util::future::join_all;
 
 use super::{Book, Ledgers};
 use crate::algorithm::{FixedWindow, Limit};
 use crate::policy::FailurePolicy;
-use crate::store::billing::{Row, RowId};
+use crate::store::billing::{RowId, Total};
 use crate::store::{Action, Charge, Check, CounterKey, Failure};
 use crate::time::{Micros, SECOND};
 
@@ -36,21 +36,24 @@ struct Watched {
 }
 
 impl Balancing {
+    /// Watches a counter whose row has come to `total`, unless its client has never had credit.
     pub fn watch(
         &mut self,
         key: CounterKey,
-        book: Arc<Book>,
+        book: &Arc<Book>,
         row: RowId,
-        limit: Limit,
+        limit: &Limit,
+        total: &Total,
         now: Micros,
     ) {
-        if self.0.len() < MAX_WATCHED {
+        let has_credit = limit.credit > 0 || total.credit_spent > 0;
+        if has_credit && self.0.len() < MAX_WATCHED {
             self.0.insert(
                 key,
                 Watched {
-                    book,
+                    book: book.clone(),
                     row,
-                    limit,
+                    limit: limit.clone(),
                     since: now,
                     seen: None,
                     seen_at: 0,
@@ -85,16 +88,8 @@ impl Balancing {
 impl Watched {
     /// If the counter has not changed since the last look, the row has all that it counted. Returns whether the two agree.
     async fn look(&mut self, ledgers: &Ledgers, key: CounterKey) -> Result<bool, Failure> {
-        let (store, table) = (
-            &ledgers.store,
-            self.book.table(Book::partition_of(&self.row)),
-        );
-        let Some(row) = Row::decode(
-            store
-                .tables
-                .get_one(&table, Bytes::copy_from_slice(&self.row))
-                .await?,
-        ) else {
+        let store = &ledgers.store;
+        let Some(row) = ledgers.row_with_id(&self.book, self.row).await? else {
             return Ok(true);
         };
         let read = Check::of_quota(key, self.limit.clone(), Action::Take(Charge::Never), 0);

@@ -89,9 +89,7 @@ impl Mending {
                 ..
             } in self.0.drain(..due)
             {
-                if limit.credit > 0 || total.credit_spent > 0 {
-                    balancing.watch(key, book, entry.id, limit, ledgers.store.now());
-                }
+                balancing.watch(key, &book, entry.id, &limit, &total, ledgers.store.now());
             }
         }
     }

@@ -66,7 +66,10 @@ impl Ledgers {
     }
 
     pub async fn row(&self, book: &Book, name: &RowName) -> Result<Option<Row>, Failure> {
-        let id = name.row_id();
+        self.row_with_id(book, name.row_id()).await
+    }
+
+    pub(super) async fn row_with_id(&self, book: &Book, id: RowId) -> Result<Option<Row>, Failure> {
         Ok(Row::decode(
             self.store
                 .tables

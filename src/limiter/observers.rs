@@ -111,11 +111,12 @@ impl Observers {
 
     fn record_counter(&self, decision: &Decision, status: &LimitStatus) {
         let (matched, reading) = (&status.matched, &status.reading);
+        // Members in shadow mode draw on a bucket of their own.
+        let has_own_bucket = matched.check.role == Role::Advisory;
         if let Some(pool) = &matched.pool
             && let Some(rule) = decision.rule(decision.descriptor_of(status))
             && reading.at > 0
-// Members in shadow mode draw on a bucket of their own.
-&& matched.check.role != Role::Advisory
+            && !has_own_bucket
         {
             return decision.active.note_pool(&rule.domain, pool, reading);
         }

@@ -4,6 +4,7 @@ use smallvec::smallvec;
 
 use super::app::App;
 use super::v1;
+use crate::clients::AppliedTerms;
 use crate::limiter::{
     ActiveRules, Api, Call, ClientLog, Decision, Descriptor, Error, History, Invalid,
 };
@@ -16,6 +17,8 @@ use crate::wire::headgate::v1 as wire;
 pub struct Told {
     pub story: wire::WhyResponse,
     pub explanation: Explanation,
+    /// The terms of the records that apply to it.
+    pub terms: AppliedTerms,
     /// Where its limits stand, if the store could say.
     pub usage: Option<Decision>,
 }
@@ -75,6 +78,7 @@ pub async fn tell(
         return Ok(Told {
             story,
             explanation,
+            terms,
             usage: None,
         });
     }
@@ -105,6 +109,7 @@ pub async fn tell(
     Ok(Told {
         story,
         explanation,
+        terms,
         usage: known_usage,
     })
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::progress;
 use super::server::{AdminArgs, LONG_TIMEOUT};
+use crate::cli::input;
 use crate::limiter::{BACKUP_VERSION, BackupEntry};
 use crate::wire::headgate::v1::{BackupRequest, BackupResponse, RestoreRequest, RestoreResponse};
 
@@ -89,13 +90,7 @@ pub fn backup(args: BackupArgs) -> anyhow::Result<ExitCode> {
 
 pub fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     let (server, name) = (args.server.connect()?, args.file.display());
-    let input: Box<dyn BufRead> = if args.file.as_os_str() == "-" {
-        Box::new(std::io::stdin().lock())
-    } else {
-        Box::new(BufReader::new(
-            File::open(&args.file).with_context(|| format!("cannot read {name}"))?,
-        ))
-    };
+    let input = input::open(&args.file).with_context(|| format!("cannot read {name}"))?;
     let (checked, count) =
         check(input).with_context(|| format!("nothing was restored from {name}"))?;
     let step = |entries, generation, finish| {

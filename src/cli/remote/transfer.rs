@@ -1,6 +1,6 @@
 //! `headgate client export` and `import`. The file has one `Client` message a line, as JSON.
 
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -12,6 +12,7 @@ use serde_json::json;
 use super::server::{AdminArgs, Server};
 use super::{print_json, progress};
 use crate::bounds::MAX_CHANGES;
+use crate::cli::input;
 use crate::wire::headgate::v1::{
     Client, ListClientsRequest, ListClientsResponse, SetClientsRequest, SetClientsResponse,
 };
@@ -162,12 +163,7 @@ pub fn read_clients(path: &Path) -> anyhow::Result<Vec<Client>> {
 
 fn read_text(path: &Path) -> anyhow::Result<String> {
     let name = path.display();
-    let mut bytes = Vec::new();
-    if path == "-" {
-        std::io::stdin().read_to_end(&mut bytes)?;
-    } else {
-        bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
-    }
+    let bytes = input::read(path).with_context(|| format!("cannot read {name}"))?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, "{name} is not UTF-8");
     ensure!(

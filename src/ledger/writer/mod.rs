@@ -449,15 +449,9 @@ impl Writer {
                 self.late.extend(LateHits::of(&entry, &sum, &total));
                 if let Some(key) = sum.account.counter
                     && sum.is_in_doubt
-                    && (sum.account.limit.credit > 0 || total.credit_spent > 0)
                 {
-                    self.balancing.watch(
-                        key,
-                        book.clone(),
-                        entry.id,
-                        sum.account.limit.clone(),
-                        now,
-                    );
+                    self.balancing
+                        .watch(key, &book, entry.id, &sum.account.limit, &total, now);
                 }
                 let went_back_at = if has_lost || self.has_failed {
                     now

@@ -29,21 +29,17 @@ impl Writer {
         has_signed_off: bool,
     ) -> Result<(), Failure> {
         let mut stored = Fleet::read(&ledgers.store).await?;
-        if stored.time_of(RESTORED) > self.fleet.time_of(RESTORED) {
-            for (partition, _) in self
-                .ledgers
-                .values_mut()
-                .flat_map(|ledger| ledger.partitions.values_mut())
-            {
-                partition.forget_before(stored.time_of(RESTORED));
-            }
-            // The books now mark partitions that only the restore has written, whose loss must be noticed too.
+        let restored_at = stored.time_of(RESTORED);
+        let has_lost_reports = stored.time_of(&self.name) < self.through;
+        if restored_at > self.fleet.time_of(RESTORED) {
             for ledger in self.ledgers.values_mut() {
+                for (partition, _) in ledger.partitions.values_mut() {
+                    partition.forget_before(restored_at);
+                }
+                // The books now mark partitions that only the restore has written, whose loss must be noticed too.
                 ledger.is_registered = false;
             }
-        }
-        let has_lost_reports = stored.time_of(&self.name) < self.through;
-        if has_lost_reports && stored.time_of(RESTORED) <= self.fleet.time_of(RESTORED) {
+        } else if has_lost_reports {
             self.reports.splice(..0, self.fleet.missing_from(&stored));
             self.ledgers
                 .values_mut()

@@ -53,7 +53,7 @@ pub async fn answer(
 async fn card(app: &App, domain: &[u8], entries: &[DescriptorEntry<'_>]) -> Result<Value, Error> {
     let told = why::tell(app, domain, entries).await?;
     let active = app.limiter.active()?;
-    let terms = app.limiter.admin("").terms_of(&active, domain, entries);
+
     let masked = active.rules.masked(domain, entries.iter().copied());
     let has_id = entries
         .iter()
@@ -63,7 +63,8 @@ async fn card(app: &App, domain: &[u8], entries: &[DescriptorEntry<'_>]) -> Resu
     card["whole_client"] = show_whole_descriptor(masked.entries()).into();
     card["needs_value"] = (told.story.cause == Invalid::SecretAsId.to_string()).into();
     card["may_be_id"] = (has_id && told.story.limits.is_empty()).into();
-    card["records"] = terms
+    card["records"] = told
+        .terms
         .iter()
         .map(|terms| json!(shown_terms(terms)))
         .collect();
@@ -121,6 +122,7 @@ fn next_call(
         story,
         explanation,
         usage,
+        ..
     }: &Told,
 ) -> &'static str {
     let is_in_shadow = explanation.flags.iter().any(|flag| flag == "shadow");

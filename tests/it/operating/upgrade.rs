@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use crate::quotas::{ready, set};
 use crate::support::calls::request;
 use crate::support::cluster::Cluster;
 use crate::support::headgate::{Builder, Headgate};
@@ -46,25 +47,8 @@ async fn on_a_cluster() {
 
 async fn start(builder: Builder) -> Headgate {
     let server = builder.start().await;
-    eventually("the records", async || {
-        server
-            .admin("/v1/clients/list", json!({"domain": "shop"}))
-            .await
-            .status
-            == 200
-    })
-    .await;
+    ready(&server).await;
     server
-}
-
-async fn set(server: &Headgate, client: Value) {
-    let reply = server
-        .admin(
-            "/v1/clients/set",
-            json!({"domain": "shop", "clients": [client]}),
-        )
-        .await;
-    assert_eq!(reply.status, 200, "{reply:?}");
 }
 
 async fn roll(url: &str) {

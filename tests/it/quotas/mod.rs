@@ -31,7 +31,7 @@ fn server() -> Builder {
     Headgate::with_rules(RULES).with_admin_token()
 }
 
-async fn ready(server: &Headgate) {
+pub async fn ready(server: &Headgate) {
     let request = json!({"domain": "shop"});
     eventually("the records", async || {
         server
@@ -48,7 +48,7 @@ fn tenant(value: &str, mut fields: Value) -> Value {
     fields
 }
 
-async fn set(server: &Headgate, client: Value) {
+pub async fn set(server: &Headgate, client: Value) {
     let reply = server
         .admin(
             "/v1/clients/set",

@@ -8,8 +8,7 @@ mod sending;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -20,6 +19,7 @@ use self::reach::{AT_RUN_TIME, Reach};
 use self::sending::{Sending, Sent, before_last};
 use super::counted;
 use crate::cli::findings::{Finding, Severity};
+use crate::cli::input;
 use crate::limiter::{RESERVE_KEY, SETTLE_KEY};
 use crate::rules::{Diagnostics, Effect, RuleId, RuleLimit, RuleSet, show_descriptor, yaml};
 use crate::source::manifests;
@@ -42,7 +42,8 @@ pub fn check(
     let mut files = Vec::new();
     for path in paths {
         let name = manifests::name(path);
-        let text = read(path).with_context(|| format!("cannot read {name}"))?;
+        let bytes = input::read(path).with_context(|| format!("cannot read {name}"))?;
+        let text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
         files.push((Arc::from(name), Cow::Owned(text)));
     }
     let diagnostics = &mut Diagnostics::new(&files);
@@ -107,16 +108,6 @@ pub fn check(
         counted(count(Severity::Error), "error"),
         counted(count(Severity::Warning), "warning")
     ))
-}
-
-fn read(path: &Path) -> std::io::Result<String> {
-    let mut bytes = Vec::new();
-    if path == "-" {
-        std::io::stdin().read_to_end(&mut bytes)?;
-    } else {
-        bytes = std::fs::read(path)?;
-    }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 /// Reports what is wrong on Envoy's side. Returns the rules that some descriptor can end on.

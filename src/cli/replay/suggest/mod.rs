@@ -205,7 +205,7 @@ impl Survey {
             let peaks = self.shapes.entry(shape).or_default();
             peaks.add(
                 entries,
-                || show_descriptor(borrowed(entries)),
+                show_descriptor(borrowed(entries)),
                 hits,
                 now,
                 MAX_CLIENTS / shapes.max(1),

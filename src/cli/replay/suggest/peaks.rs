@@ -64,13 +64,13 @@ impl Peaks {
     pub fn add(
         &mut self,
         entries: &Entries,
-        name: impl FnOnce() -> String,
+        name: String,
         hits: u64,
         now: Micros,
         max_clients: usize,
     ) {
         let hash = HASHER.hash_one(entries);
-        self.heaviest.add(hash, hits, name());
+        self.heaviest.add(hash, hits, name);
         if hash.trailing_zeros() < self.sample_bits {
             return;
         }
@@ -200,8 +200,8 @@ mod tests {
         for client in 0..100_000_u64 {
             let entries = vec![(b"user".to_vec(), client.to_be_bytes().to_vec())];
             let hits = (1.0 / (random.f64() + 1e-6)) as u64;
-            sample.add(&entries, String::new, hits, client * SECOND, 20_000);
-            all.add(&entries, String::new, hits, client * SECOND, usize::MAX);
+            sample.add(&entries, String::new(), hits, client * SECOND, 20_000);
+            all.add(&entries, String::new(), hits, client * SECOND, usize::MAX);
         }
         assert!(sample.clients.len() <= 20_000);
         let limit = sample.suggest(5.0, SECOND).limits[0].unwrap();
